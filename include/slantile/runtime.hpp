@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace slantile {
+
+struct Info {
+  std::string version;
+  std::string cpu;                ///< the processor's name
+  std::string isa;                ///< the instruction set in use
+  std::vector<std::string> isas;  ///< those that this build can run here, narrowest first
+  int64_t threads = 0;
+  bool cuda = false;
+  int64_t l1_bytes = 0;  ///< data cache for one hardware thread
+  int64_t l2_bytes = 0;  ///< for one hardware thread
+  int64_t l3_bytes = 0;  ///< shared
+  std::string cache_dir;  ///< where tuned plans are kept; empty if there is no such place
+};
+
+/// Throws, as every operator does, if SLANTILE_ISA or SLANTILE_NUM_THREADS holds a bad value.
+Info info();
+
+/// From 1 to 4096, for all calling threads.
+void set_num_threads(int64_t count);
+int64_t get_num_threads();
+
+/// Caps the instruction set for all calling threads, as SLANTILE_ISA does.
+void set_isa(std::string_view name);
+
+}  // namespace slantile

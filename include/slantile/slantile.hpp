@@ -1,0 +1,11 @@
+// The whole C++ API.
+#pragma once
+
+#include "slantile/dot.hpp"
+#include "slantile/error.hpp"
+#include "slantile/masked.hpp"
+#include "slantile/matmul.hpp"
+#include "slantile/pack.hpp"
+#include "slantile/plan.hpp"
+#include "slantile/runtime.hpp"
+#include "slantile/tile_order.hpp"
