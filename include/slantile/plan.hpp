@@ -50,7 +50,7 @@ struct Plan {
   int64_t tile_m = 0;   ///< rows of the output tile that a worker draws
   int64_t tile_n = 0;   ///< its columns, a multiple of 16
   int64_t block_m = 0;  ///< rows of `a` packed at a time; they stay in L2
-  int64_t block_n = 0;  ///< columns of `b` packed at a time, a multiple of 32
+  int64_t block_n = 0;  ///< columns of `b` packed at a time, a multiple of 16
   int64_t block_k = 0;  ///< depth of the packed `a`, a multiple of 256
   TileOrder order = TileOrder::row;
   int64_t group = 8;

@@ -14,9 +14,9 @@ struct Info {
   std::vector<std::string> isas;  ///< those that this build can run here, narrowest first
   int64_t threads = 0;
   bool cuda = false;
-  int64_t l1_bytes = 0;  ///< data cache for one hardware thread
-  int64_t l2_bytes = 0;  ///< for one hardware thread
-  int64_t l3_bytes = 0;  ///< shared
+  int64_t l1_bytes = 0;   ///< data cache for one hardware thread
+  int64_t l2_bytes = 0;   ///< for one hardware thread
+  int64_t l3_bytes = 0;   ///< shared
   std::string cache_dir;  ///< where tuned plans are kept; empty if there is no such place
 };
 

@@ -1,0 +1,56 @@
+option(SLANTILE_OPENMP "Take workers from OpenMP, rather than start threads for each call" ON)
+
+add_library(slantile STATIC
+  base/buffer.cpp
+  base/names.cpp
+  cpu/dispatch.cpp
+  cpu/driver.cpp
+  cpu/float_product.cpp
+  cpu/isa/portable.cpp
+  cpu/machine.cpp
+  cpu/parallel.cpp
+  cpu/planner.cpp
+  ops/dot.cpp
+  ops/masked.cpp
+  ops/matmul.cpp
+  ops/overlap.cpp
+  ops/pack.cpp
+  ops/planning.cpp
+  ops/rehearsal.cpp
+  ops/runtime.cpp
+  ops/tile_order.cpp
+  ops/validate.cpp
+  ops/validity.cpp
+  schedule/waves.cpp
+  tune/plan_cache.cpp
+  tune/race.cpp
+)
+add_library(slantile::slantile ALIAS slantile)
+target_include_directories(slantile PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
+target_compile_features(slantile PUBLIC cxx_std_20)
+target_compile_definitions(slantile PRIVATE SLANTILE_VERSION="${PROJECT_VERSION}")
+set_target_properties(slantile PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+
+# Only these files are built with wide instructions, and each exports nothing but its table.
+function(slantile_isa file)
+  target_sources(slantile PRIVATE ${file})
+  set_source_files_properties(${file} PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  slantile_isa(cpu/isa/avx2.cpp ${avx2})
+  slantile_isa(cpu/isa/avx512.cpp ${avx512})
+endif()
+
+find_package(Threads REQUIRED)
+target_link_libraries(slantile PRIVATE Threads::Threads)
+if(SLANTILE_OPENMP)
+  find_package(OpenMP)
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(slantile PRIVATE OpenMP::OpenMP_CXX)
+  else()
+    message(WARNING "No OpenMP: threads will start for each call, which slows small products")
+  endif()
+endif()

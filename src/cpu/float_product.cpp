@@ -1,0 +1,100 @@
+#include "cpu/float_product.hpp"
+
+#include <algorithm>
+#include <array>
+
+namespace slantile::cpu {
+namespace {
+
+constexpr int64_t kFloatBytes = sizeof(float);
+
+/// The bias is widened this many elements at a time.
+constexpr int64_t kBiasPiece = 512;
+
+/// Calls `visit` with the parts of `range` that lie in one block each, or with all of it.
+template <class Visit>
+void for_each_plain_part(Range range, bool blocked, const Visit& visit) {
+  if (!blocked) return visit(range);
+  for (int64_t at = range.begin; at < range.end; at += kBlockWidth - at % kBlockWidth) {
+    visit(range.piece(at, kBlockWidth - at % kBlockWidth));
+  }
+}
+
+}  // namespace
+
+KernelShape float_kernel_shape(const GemmKernels& kernels) {
+  return {kernels.tile_rows, kernels.panel_cols,       kernels.stream_rows,
+          kSumBlock,         kPackedRow * kFloatBytes, kSumBlock * kFloatBytes};
+}
+
+void FloatProduct::widen(const ConstMatrix& from, Range rows, Range cols, const Panels& to) const {
+  for_each_plain_part(rows, from.blocked == Blocked::rows, [&](Range r) {
+    for_each_plain_part(cols, from.blocked == Blocked::cols, [&](Range c) {
+      const int64_t col = c.begin - cols.begin;
+      Panels part = to;
+      part.data += (r.begin - rows.begin) * to.row_stride +
+                   col / kernels_.panel_cols * to.panel_stride + col % kernels_.panel_cols;
+      kernels_.widen(from.block(r.begin, c.begin, r.size(), c.size()), part);
+    });
+  });
+}
+
+ConstMatrix FloatProduct::b_of(const Segment& segment) const {
+  return operands_.transposed ? operands_.a[segment.b_entry].transposed()
+                              : operands_.b[segment.b_entry];
+}
+
+void FloatProduct::pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const {
+  segment.for_each_run(rows, [&](int64_t entry, Range entry_rows, int64_t offset) {
+    const ConstMatrix a =
+        operands_.transposed ? operands_.b[entry].transposed() : operands_.a[entry];
+    widen(a, entry_rows, depth,
+          {reinterpret_cast<float*>(to) + offset * kPackedRow, kPackedRow, kernels_.panel_cols});
+  });
+}
+
+void FloatProduct::pack_b(const ConstMatrix& b, std::byte* to) const {
+  const int64_t width = kernels_.panel_cols;
+  const Panels panels{reinterpret_cast<float*>(to), width, width * kSumBlock};
+  // Lanes past the edge reach no output, but stale denormals in them would slow the rest.
+  if (b.cols % width != 0) {
+    std::fill_n(panels.data + b.cols / width * panels.panel_stride, b.rows * width, 0.0F);
+  }
+  widen(b, {0, b.rows}, {0, b.cols}, panels);
+}
+
+bool FloatProduct::can_stream(const ConstMatrix& b) const {
+  if (b.col_stride == size_of(b.dtype)) return b.blocked != Blocked::rows;
+  return b.row_stride == size_of(b.dtype) && b.blocked == Blocked::none;
+}
+
+void FloatProduct::finish(const Tile& part, const std::byte* sums, int64_t sums_stride) const {
+  const auto* first = reinterpret_cast<const float*>(sums);
+  if (!operands_.bias) return finish_piece(part, first, sums_stride);
+
+  const bool by_rows = operands_.transposed;
+  const Range along = by_rows ? part.rows : part.cols;
+  for (int64_t at = along.begin; at < along.end; at += kBiasPiece) {
+    Tile piece = part;
+    (by_rows ? piece.rows : piece.cols) = along.piece(at, kBiasPiece);
+    finish_piece(piece, first + (at - along.begin) * (by_rows ? sums_stride : 1), sums_stride);
+  }
+}
+
+void FloatProduct::finish_piece(const Tile& piece, const float* sums, int64_t sums_stride) const {
+  const bool transposed = operands_.transposed;
+  std::array<float, kBiasPiece> bias;
+  if (const auto& from = operands_.bias) {
+    widen({from->data, from->dtype, 1, from->size, 0, from->stride}, {0, 1},
+          transposed ? piece.rows : piece.cols, {bias.data(), 0, kernels_.panel_cols});
+  }
+  piece.segment->for_each_run(piece.rows, [&](int64_t entry, Range rows, int64_t offset) {
+    const Matrix out = transposed ? operands_.out[entry].transposed() : operands_.out[entry];
+    kernels_.finish({sums + offset * sums_stride, sums_stride,
+                     operands_.bias ? bias.data() : nullptr, transposed, operands_.alpha,
+                     operands_.beta,
+                     out.block(rows.begin, piece.cols.begin, rows.size(), piece.cols.size())});
+  });
+}
+
+}  // namespace slantile::cpu

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+
+#include "cpu/driver.hpp"
+
+namespace slantile::cpu {
+
+struct FloatOperands {
+  const ConstBatch& a;
+  const ConstBatch& b;
+  const Batch& out;
+  std::optional<ConstVector> bias;
+  float alpha = 1;
+  float beta = 0;
+  /// Computes out^T = b^T @ a^T, which has the same bits. Segments then describe that product.
+  bool transposed = false;
+};
+
+KernelShape float_kernel_shape(const GemmKernels& kernels);
+
+/// bf16, f16 and f32 operands, widened to f32 and summed by FMA.
+class FloatProduct final : public Product {
+ public:
+  FloatProduct(const GemmKernels& kernels, const FloatOperands& operands)
+      : kernels_(kernels), operands_(operands) {}
+
+  [[nodiscard]] KernelShape shape() const override { return float_kernel_shape(kernels_); }
+  [[nodiscard]] ConstMatrix b_of(const Segment& segment) const override;
+  void pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const override;
+  void pack_b(const ConstMatrix& b, std::byte* to) const override;
+  void multiply(const BlockProduct& product) const override { kernels_.multiply(product); }
+  [[nodiscard]] bool can_stream(const ConstMatrix& b) const override;
+  void stream(const StreamProduct& product) const override { kernels_.stream(product); }
+  void finish(const Tile& part, const std::byte* sums, int64_t sums_stride) const override;
+
+ private:
+  void widen(const ConstMatrix& from, Range rows, Range cols, const Panels& to) const;
+  void finish_piece(const Tile& piece, const float* sums, int64_t sums_stride) const;
+
+  const GemmKernels& kernels_;
+  FloatOperands operands_;
+};
+
+}  // namespace slantile::cpu

@@ -1,0 +1,100 @@
+// The microkernel: a register tile of sums over one block of K. A panel of `b` stays in L1 while
+// the rows of `a` stream past it from L2.
+#pragma once
+
+#include "cpu/kernels/vector.hpp"
+
+namespace slantile::cpu {
+
+template <class V, int kRows>
+SLANTILE_LOCAL void multiply_step(const float* a, const float* b,
+                                  typename V::Vec (&sums)[kRows][V::kTileVectors]) {
+  typename V::Vec row_of_b[V::kTileVectors];
+  SLANTILE_UNROLL
+  for (int64_t v = 0; v < V::kTileVectors; ++v) {
+    if constexpr (V::kPrefetchPanel) prefetch(b + v * V::kLanes, 8 * kPanelCols<V> * 4);
+    row_of_b[v] = V::load(b + v * V::kLanes);
+  }
+  SLANTILE_UNROLL
+  for (int64_t row = 0; row < kRows; ++row) {
+    const typename V::Vec factor = V::broadcast(a[row * kPackedRow]);
+    SLANTILE_UNROLL
+    for (int64_t v = 0; v < V::kTileVectors; ++v) {
+      sums[row][v] = V::fma(factor, row_of_b[v], sums[row][v]);
+    }
+  }
+}
+
+template <class V, int kRows>
+static void multiply_tile(const float* a, const float* b, float* totals,
+                          const BlockProduct& product, Lookahead& ahead) {
+  constexpr int64_t kSteps = 4;
+  const int64_t stride = product.sums_stride;
+  typename V::Vec sums[kRows][V::kTileVectors];
+  SLANTILE_UNROLL
+  for (int64_t row = 0; row < kRows; ++row) {
+    SLANTILE_UNROLL
+    for (int64_t v = 0; v < V::kTileVectors; ++v) {
+      if (v * V::kLanes * 4 % kCacheLine == 0) prefetch(totals + row * stride, v * V::kLanes * 4);
+      sums[row][v] = V::zero();
+    }
+  }
+
+  const float* const end = a + product.depth;
+  const int64_t lines = smaller(ahead.count, product.depth / kSteps);
+  const auto advance = [&]() SLANTILE_INLINE_LAMBDA {
+    SLANTILE_UNROLL
+    for (int64_t step = 0; step < kSteps; ++step) {
+      multiply_step<V, kRows>(a + step, b + step * kPanelCols<V>, sums);
+    }
+    a += kSteps;
+    b += kSteps * kPanelCols<V>;
+  };
+  SLANTILE_NO_UNROLL
+  for (int64_t line = 0; line < lines; ++line) {
+    prefetch(ahead.base + static_cast<uintptr_t>(ahead.offsets[line]));
+    advance();
+  }
+  ahead.offsets += lines;
+  ahead.count -= lines;
+  const float* const end_of_steps = end - product.depth % kSteps;
+  SLANTILE_NO_UNROLL
+  while (a != end_of_steps) advance();
+  SLANTILE_NO_UNROLL
+  for (; a != end; ++a, b += kPanelCols<V>) multiply_step<V, kRows>(a, b, sums);
+
+  const bool first = product.first;
+  SLANTILE_UNROLL
+  for (int64_t row = 0; row < kRows; ++row) {
+    SLANTILE_UNROLL
+    for (int64_t v = 0; v < V::kTileVectors; ++v) {
+      add_block_sum<V>(totals + row * stride + v * V::kLanes, sums[row][v], first);
+    }
+  }
+}
+
+/// Rows for the next register tile. The last two share theirs evenly: a tile of one or two rows has
+/// too few chains to fill the FMA pipes.
+SLANTILE_LOCAL int64_t next_tile_rows(int64_t rows_left, int64_t most) {
+  if (rows_left >= 2 * most) return most;
+  return rows_left > most ? (rows_left + 1) / 2 : rows_left;
+}
+
+template <class V>
+static void multiply(const BlockProduct& product) {
+  Lookahead ahead = product.ahead;
+  for (int64_t col = 0; col < product.cols; col += kPanelCols<V>) {
+    const float* b = reinterpret_cast<const float*>(product.b) + col * kSumBlock;
+    for (int64_t row = 0; row < product.rows;) {
+      const float* a = reinterpret_cast<const float*>(product.a) + row * kPackedRow;
+      float* totals = reinterpret_cast<float*>(product.sums) + row * product.sums_stride + col;
+      const int64_t rows = next_tile_rows(product.rows - row, V::kTileRows);
+      with_constant<V::kTileRows>(rows, [&](auto count) {
+        multiply_tile<V, decltype(count)::value>(a, b, totals, product, ahead);
+      });
+      row += rows;
+    }
+  }
+}
+
+}  // namespace slantile::cpu

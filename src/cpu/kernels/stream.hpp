@@ -1,0 +1,210 @@
+// The kernel for a few rows of `a`. Such a product is bound by reading `b`, so it is read once, in
+// place, and widened in registers. Lanes are output columns, as in the microkernel, which keeps the
+// order of summation.
+#pragma once
+
+#include "cpu/kernels/vector.hpp"
+
+namespace slantile::cpu {
+
+SLANTILE_LOCAL const float* packed_block(const StreamProduct& product, int64_t k) {
+  return reinterpret_cast<const float*>(product.a) + k / kSumBlock * product.rows * kPackedRow;
+}
+
+SLANTILE_LOCAL float* sums_row(const StreamProduct& product, int64_t row) {
+  return reinterpret_cast<float*>(product.sums) + row * product.sums_stride;
+}
+
+template <class V, int kRows>
+SLANTILE_LOCAL void accumulate_column(const float* a, typename V::Vec b,
+                                      typename V::Vec (&sums)[kRows]) {
+  SLANTILE_UNROLL
+  for (int64_t row = 0; row < kRows; ++row) {
+    sums[row] = V::fma(V::broadcast(a[row * kPackedRow]), b, sums[row]);
+  }
+}
+
+// --- `b` with contiguous columns, as a linear layer's weight has: transposed in registers.
+
+inline constexpr int64_t kChains = 2;
+inline constexpr int64_t kBlocksPerPass = 64;
+
+/// One vector of columns over one block of K.
+template <class V>
+struct Chain {
+  const float* a;
+  const std::byte* b;
+  typename V::Vec* sums;  ///< one for each row
+};
+
+/// Independent chains side by side, to cover the latency of an FMA.
+template <class V, class Format, int kRows>
+static void run_chains(const Chain<V> (&chains)[kChains], int64_t depth, int64_t stride,
+                       int64_t ahead) {
+  constexpr int64_t kRun = V::kRunBytes / Format::kSize;
+  constexpr int64_t kRunsPerLine = kCacheLine / V::kRunBytes;
+  constexpr int64_t kPrefetchesPerRun = V::kLanes / kRunsPerLine;
+  typename V::Vec sums[kChains][kRows];
+  SLANTILE_UNROLL
+  for (auto& of_chain : sums) {
+    SLANTILE_UNROLL
+    for (auto& sum : of_chain) sum = V::zero();
+  }
+
+  int64_t k = 0;
+  SLANTILE_NO_UNROLL
+  for (; k + kRun <= depth; k += kRun) {
+    const int64_t turn = k / kRun % kRunsPerLine * kPrefetchesPerRun * stride + ahead;
+    SLANTILE_UNROLL
+    for (int64_t c = 0; c < kChains; ++c) {
+      const std::byte* b = chains[c].b + k * Format::kSize;
+      const float* a = chains[c].a + k;
+      SLANTILE_UNROLL
+      for (int64_t line = 0; line < kPrefetchesPerRun; ++line) prefetch(b, turn + line * stride);
+      V::transpose(Format{}, b, stride, [&](int64_t i, typename V::Vec v) SLANTILE_INLINE_LAMBDA {
+        accumulate_column<V, kRows>(a + i, v, sums[c]);
+      });
+    }
+  }
+  SLANTILE_UNROLL
+  for (int64_t c = 0; c < kChains; ++c) {
+    SLANTILE_UNROLL
+    for (int64_t row = 0; row < kRows; ++row) chains[c].sums[row] = sums[c][row];
+  }
+  for (; k < depth; ++k) {
+    for (const Chain<V>& chain : chains) {
+      const auto v = gather<V>(Format{}, chain.b + k * Format::kSize, stride, V::kLanes);
+      for (int64_t row = 0; row < kRows; ++row) {
+        chain.sums[row] = V::fma(V::broadcast(chain.a[row * kPackedRow + k]), v, chain.sums[row]);
+      }
+    }
+  }
+}
+
+/// kChains vectors of columns from `col` on, over up to kBlocksPerPass blocks from `k` on.
+template <class V, class Format, int kRows>
+static void stream_column_group(const StreamProduct& product, int64_t col, int64_t k) {
+  const int64_t stride = product.b.col_stride;
+  const int64_t depth = smaller(product.b.rows - k, kBlocksPerPass * kSumBlock);
+  const int64_t whole = depth / kSumBlock;
+  const int64_t blocks = ceil_div(depth, kSumBlock);
+  // Long columns are prefetched along their length, short ones a whole group ahead.
+  const int64_t ahead = depth * Format::kSize > 2048 ? 256 : kChains * V::kLanes * stride;
+
+  typename V::Vec sums[kChains][kBlocksPerPass][kRows];
+  for (int64_t turn = 0; turn < blocks; ++turn) {
+    Chain<V> chains[kChains];
+    for (int64_t c = 0; c < kChains; ++c) {
+      // Each chain runs a block ahead of the last: columns a power of two apart share their cache
+      // sets, and one vector of them already fills all the ways.
+      const int64_t block = turn >= whole ? turn : turn + c < whole ? turn + c : turn + c - whole;
+      const int64_t at = k + block * kSumBlock;
+      chains[c] = {packed_block(product, at),
+                   product.b.data + ((col + c * V::kLanes) * stride + at * Format::kSize),
+                   sums[c][block]};
+    }
+    run_chains<V, Format, kRows>(chains, turn < whole ? kSumBlock : depth % kSumBlock, stride,
+                                 ahead);
+  }
+  for (int64_t block = 0; block < blocks; ++block) {
+    for (int64_t row = 0; row < kRows; ++row) {
+      for (int64_t c = 0; c < kChains; ++c) {
+        add_block_sum<V>(sums_row(product, row) + col + c * V::kLanes, sums[c][block][row],
+                         product.first && k + block == 0);
+      }
+    }
+  }
+}
+
+template <class V, class Format, int kRows>
+static void stream_columns(const StreamProduct& product) {
+  for (int64_t col = 0; col < product.b.cols; col += kChains * V::kLanes) {
+    for (int64_t k = 0; k < product.b.rows; k += kBlocksPerPass * kSumBlock) {
+      stream_column_group<V, Format, kRows>(product, col, k);
+    }
+  }
+}
+
+// --- `b` with contiguous rows, plain or blocked.
+
+/// Continues the chains in `partial` of kVectors vectors of columns, over `depth` rows of `b`.
+template <class V, class Format, int kRows, int kVectors>
+SLANTILE_LOCAL void continue_chains(const float* a, const std::byte* b, int64_t row_stride,
+                                    int64_t block_stride, int64_t depth, int64_t ahead, bool fresh,
+                                    typename V::Vec* partial) {
+  typename V::Vec sums[kVectors][kRows];
+  SLANTILE_UNROLL
+  for (int64_t i = 0; i < int64_t{kVectors} * kRows; ++i) {
+    sums[i / kRows][i % kRows] = fresh ? V::zero() : partial[i];
+  }
+  SLANTILE_NO_UNROLL
+  for (int64_t k = 0; k < depth; ++k) {
+    SLANTILE_UNROLL
+    for (int64_t v = 0; v < kVectors; ++v) {
+      const int64_t col = v * V::kLanes;
+      const std::byte* from = b + (k * row_stride + col / kBlockWidth * block_stride +
+                                   col % kBlockWidth * Format::kSize);
+      if (col % kBlockWidth == 0) prefetch(from, ahead);
+      accumulate_column<V, kRows>(a + k, V::load(Format{}, from), sums[v]);
+    }
+  }
+  SLANTILE_UNROLL
+  for (int64_t i = 0; i < int64_t{kVectors} * kRows; ++i) partial[i] = sums[i / kRows][i % kRows];
+}
+
+template <class V, class Format, int kRows>
+static void stream_rows(const StreamProduct& product) {
+  // As many columns at once as the registers hold, but no fewer than one block's.
+  constexpr bool kWide = kStreamCols / V::kLanes * kRows <= V::kTileRows * V::kTileVectors;
+  constexpr int64_t kCols = kWide ? kStreamCols : kBlockWidth;
+  constexpr int kVectors = kCols / V::kLanes;
+  constexpr int64_t kPartialCols = 8192 / kRows / kStreamCols * kStreamCols;
+
+  const ConstMatrix b = product.b;
+  const bool blocked = b.blocked == Blocked::cols;
+  const int64_t block_stride = blocked ? b.block_stride : kBlockWidth * Format::kSize;
+  // A blocked matrix is sequential down its columns. A plain one is sequential along its rows, so
+  // a few rows at a time sweep a wide strip, and the chains wait in L1 between sweeps.
+  const int64_t strip_cols = blocked ? 2 * kStreamCols : kPartialCols;
+  const int64_t sweep_rows = blocked ? 16 : 8;
+  const int64_t ahead = blocked ? 1024 : 256;
+
+  typename V::Vec partial[kPartialCols / V::kLanes * kRows];
+  for (int64_t left = 0; left < b.cols; left += strip_cols) {
+    const int64_t cols = smaller(strip_cols, b.cols - left);
+    for (int64_t top = 0; top < b.rows; top += kSumBlock) {
+      const int64_t depth = smaller(kSumBlock, b.rows - top);
+      const float* a = packed_block(product, top);
+      for (int64_t k = 0; k < depth; k += sweep_rows) {
+        for (int64_t col = 0; col < cols; col += kCols) {
+          const int64_t offset =
+              (top + k) * b.row_stride + (left + col) / kBlockWidth * block_stride;
+          continue_chains<V, Format, kRows, kVectors>(
+              a + k, b.data + offset, b.row_stride, block_stride, smaller(sweep_rows, depth - k),
+              ahead, k == 0, partial + col / V::kLanes * kRows);
+        }
+      }
+      for (int64_t row = 0; row < kRows; ++row) {
+        for (int64_t v = 0; v < cols / V::kLanes; ++v) {
+          add_block_sum<V>(sums_row(product, row) + left + v * V::kLanes, partial[v * kRows + row],
+                           product.first && top == 0);
+        }
+      }
+    }
+  }
+}
+
+template <class V>
+static void stream(const StreamProduct& product) {
+  with_format(product.b.dtype, [&]<class Format>(Format /*format*/) {
+    with_constant<V::kStreamRows>(product.rows, [&](auto rows) {
+      if (product.b.col_stride == Format::kSize) {
+        stream_rows<V, Format, decltype(rows)::value>(product);
+      } else {
+        stream_columns<V, Format, decltype(rows)::value>(product);
+      }
+    });
+  });
+}
+
+}  // namespace slantile::cpu

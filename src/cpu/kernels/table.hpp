@@ -1,0 +1,20 @@
+#pragma once
+
+#include "cpu/kernels/dot.hpp"
+#include "cpu/kernels/finish.hpp"
+#include "cpu/kernels/multiply.hpp"
+#include "cpu/kernels/stream.hpp"
+#include "cpu/kernels/widen.hpp"
+
+namespace slantile::cpu {
+
+template <class V>
+static constexpr KernelTable kernels_over() {
+  return {
+      .gemm = {V::kTileRows, kPanelCols<V>, V::kStreamRows, widen<V>, multiply<V>, stream<V>,
+               finish<V>},
+      .dot = dot<V>,
+  };
+}
+
+}  // namespace slantile::cpu

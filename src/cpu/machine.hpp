@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace slantile::cpu {
+
+struct Machine {
+  std::string name;
+  int64_t l1_bytes;        ///< for one hardware thread
+  int64_t l2_bytes;        ///< for one hardware thread
+  int64_t l3_bytes;        ///< of one last-level cache
+  int64_t l3_share_bytes;  ///< for one hardware thread
+};
+
+const Machine& machine();
+
+/// The tightest CPU quota of this process's cgroup and its ancestors, in whole CPUs, rounded up.
+/// `root` stands for "/".
+std::optional<int64_t> cgroup_cpu_quota(const std::string& root = "");
+
+}  // namespace slantile::cpu

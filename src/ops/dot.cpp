@@ -1,0 +1,77 @@
+#include "slantile/dot.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "base/math.hpp"
+#include "cpu/dispatch.hpp"
+#include "cpu/float_mode.hpp"
+#include "cpu/parallel.hpp"
+#include "ops/validate.hpp"
+
+namespace slantile {
+namespace {
+
+// The vectors are cut into spans whose length depends on n alone. Threads share out the spans, and
+// the spans' sums are added in order.
+constexpr int64_t kShortestSpan = 8192;
+constexpr int64_t kMostSpans = 512;
+constexpr int64_t kSpansPerThread = 2;
+constexpr int64_t kSpansPerDraw = 32;
+
+ConstVector blas_vector(std::string_view name, int64_t n, const void* data, int64_t increment,
+                        DType dtype) {
+  ConstVector vector = ConstVector::contiguous(data, dtype, n);
+  if (n > 1 && __builtin_mul_overflow(increment, size_of(dtype), &vector.stride)) {
+    fail_value("the increment of ", name, " is ", increment, ", which is out of range");
+  }
+  ops::check_view(name, vector);
+  if (vector.stride < 0) vector.data -= (n - 1) * vector.stride;
+  return vector;
+}
+
+}  // namespace
+
+float dot(const ConstVector& x, const ConstVector& y) {
+  ops::check_operand_type("x", x.dtype);
+  ops::check_operand_type("y", y.dtype);
+  ops::check_view("x", x);
+  ops::check_view("y", y);
+  if (x.size != y.size) {
+    fail_value("x has ", x.size, " elements and y has ", y.size, "; expected the same number");
+  }
+
+  const auto kernel = cpu::active_isa().kernels->dot;
+  const int64_t length =
+      round_up(std::max<int64_t>(ceil_div(x.size, kMostSpans), 1), kShortestSpan);
+  const int64_t spans = ceil_div(x.size, length);
+  const int64_t workers = std::clamp<int64_t>(spans / kSpansPerThread, 1, cpu::thread_count());
+  const int64_t draws = std::max(workers, spans / kSpansPerDraw / workers * workers);
+  std::array<double, kMostSpans> sums;
+  cpu::parallel_for(draws, workers, [&](int64_t /*worker*/, int64_t draw) {
+    for (int64_t span = spans * draw / draws; span < spans * (draw + 1) / draws; ++span) {
+      const Range part = Range{0, x.size}.piece(span * length, length);
+      sums[static_cast<size_t>(span)] =
+          kernel(x.slice(part.begin, part.size()), y.slice(part.begin, part.size()));
+    }
+  });
+
+  // The accesses to volatile keep the arithmetic between the two changes of mode.
+  volatile float result = 0;
+  {
+    const cpu::DefaultFloatMode mode;
+    const volatile double zero = 0;
+    double total = zero;
+    for (int64_t span = 0; span < spans; ++span) total += sums[static_cast<size_t>(span)];
+    result = static_cast<float>(total);
+  }
+  return result;
+}
+
+float dot(int64_t n, const void* x, int64_t incx, const void* y, int64_t incy, DType dtype) {
+  n = std::max<int64_t>(n, 0);
+  return dot(blas_vector("x", n, x, incx, dtype), blas_vector("y", n, y, incy, dtype));
+}
+
+}  // namespace slantile

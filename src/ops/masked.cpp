@@ -1,0 +1,228 @@
+#include "slantile/masked.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/float_product.hpp"
+#include "cpu/parallel.hpp"
+#include "format/floats.hpp"
+#include "ops/overlap.hpp"
+#include "ops/planning.hpp"
+#include "ops/validate.hpp"
+#include "ops/validity.hpp"
+#include "schedule/waves.hpp"
+
+namespace slantile::ops {
+namespace {
+
+/// Consecutive valid rows, with the arguments of Waves::add.
+using AddRun =
+    FunctionRef<void(int64_t entry, Range rows, int64_t b_entry, int64_t cols, int64_t depth)>;
+
+/// Walks the valid rows twice: to check and measure them before anything is written, then to
+/// multiply them.
+void multiply_runs(Operator op, const cpu::FloatOperands& operands,
+                   const std::optional<Plan>& requested, FunctionRef<void(AddRun)> for_each_run) {
+  int64_t runs = 0;
+  int64_t rows = 0;
+  int64_t segments = 0;
+  int64_t last_b = -1;
+  Problem problem = problem_like(op, operands.a.first(), operands.b.first());
+  for_each_run(
+      [&](int64_t /*entry*/, Range valid, int64_t b_entry, int64_t /*cols*/, int64_t /*depth*/) {
+        if (valid.empty()) return;
+        ++runs;
+        rows += valid.size();
+        if (std::exchange(last_b, b_entry) == b_entry) return;
+        ++segments;
+        // The full sizes, not the valid ones, so that one tuned plan serves every batch.
+        problem.k = std::max(problem.k, operands.b[b_entry].rows);
+        problem.n = std::max(problem.n, operands.b[b_entry].cols);
+      });
+  problem.batch = std::max<int64_t>(segments, 1);
+  problem.m = ceil_div(rows, problem.batch);
+
+  const cpu::Isa& isa = cpu::active_isa();
+  const Plan plan = plan_for(problem, isa, requested);
+  const cpu::FloatProduct product(isa.kernels->gemm, operands);
+  const auto run = [&](std::span<Segment> wave) { cpu::run_tiles(product, wave, plan); };
+  Waves waves(runs, run);
+  for_each_run([&](int64_t entry, Range valid, int64_t b_entry, int64_t cols, int64_t depth) {
+    waves.add(entry, valid, b_entry, cols, is_zero(operands.alpha) ? 0 : depth);
+  });
+  waves.flush();
+}
+
+void write_zeros(const Matrix& out, Range rows, Range cols) {
+  if (rows.empty() || cols.empty()) return;
+  Matrix part = out.block(rows.begin, cols.begin, rows.size(), cols.size());
+  const int64_t size = size_of(part.dtype);
+  if (part.col_stride != size) part = part.transposed();
+  int64_t run = part.col_stride == size ? part.cols : 1;
+  if (run == part.cols && part.row_stride == run * size) run *= std::exchange(part.rows, 1);
+  for (int64_t row = 0; row < part.rows; ++row) {
+    for (int64_t col = 0; col < part.cols; col += run) {
+      std::memset(part.at(row, col), 0, static_cast<size_t>(run * size));
+    }
+  }
+}
+
+template <class Byte>
+void check_entries(std::string_view name, const BasicBatch<Byte>& batch, int64_t count) {
+  if (batch.axes().size() != 1) {
+    fail_value(name, " has ", batch.axes().size() + 2, " dimensions; expected 3, or a list");
+  }
+  if (batch.size() != count) fail_value(name, " has ", batch.size(), " entries; expected ", count);
+}
+
+/// The valid part of each entry of a masked batch.
+class ValidParts {
+ public:
+  ValidParts(const ConstBatch& a, const ConstBatch& b, const MaskedOptions& options)
+      : a_(a), b_(b), options_(options) {
+    if (options.mask && options.lengths)
+      fail_value("both mask and lengths are given; expected one");
+    if (options.mask) check_mask(*options.mask);
+    if (options.lengths) check_lengths("lengths", *options.lengths, a.size());
+    if (options.n_lengths) check_lengths("n_lengths", *options.n_lengths, a.size());
+    if (options.k_lengths) check_lengths("k_lengths", *options.k_lengths, a.size());
+  }
+
+  void for_each_run(int64_t entry, FunctionRef<void(Range)> visit) const {
+    if (options_.mask) return for_each_masked_run(*options_.mask, entry, visit);
+    visit({0, limited("lengths", options_.lengths, entry, a_[entry].rows)});
+  }
+  [[nodiscard]] int64_t cols(int64_t entry) const {
+    return limited("n_lengths", options_.n_lengths, entry, b_[entry].cols);
+  }
+  [[nodiscard]] int64_t depth(int64_t entry) const {
+    return limited("k_lengths", options_.k_lengths, entry, b_[entry].rows);
+  }
+
+ private:
+  static int64_t limited(std::string_view name, const std::optional<ConstVector>& lengths,
+                         int64_t entry, int64_t whole) {
+    return lengths ? length_at(name, *lengths, entry, whole) : whole;
+  }
+
+  void check_mask(const ConstMatrix& mask) const {
+    check_view("mask", mask);
+    for (int64_t entry = 0; entry < std::max<int64_t>(a_.is_strided() ? 1 : a_.size(), 1);
+         ++entry) {
+      const int64_t rows = a_.size() > 0 ? a_[entry].rows : mask.cols;
+      if (mask.rows != a_.size() || mask.cols != rows) {
+        fail_value("mask is ", shape_of(mask), "; expected [", a_.size(), ", ", rows, "]");
+      }
+    }
+  }
+
+  const ConstBatch& a_;
+  const ConstBatch& b_;
+  const MaskedOptions& options_;
+};
+
+void zero_invalid_parts(const Batch& out, const ValidParts& valid) {
+  constexpr int64_t kElementsPerThread = 1 << 16;
+  const int64_t elements = out.size() * out.first().rows * out.first().cols;
+  const int64_t workers =
+      std::clamp<int64_t>(elements / kElementsPerThread, 1, cpu::thread_count());
+  cpu::parallel_for(out.size(), workers, [&](int64_t /*worker*/, int64_t entry) {
+    const Matrix matrix = out[entry];
+    int64_t done = 0;
+    try {
+      valid.for_each_run(entry, [&](Range rows) {
+        write_zeros(matrix, {done, rows.begin}, {0, matrix.cols});
+        write_zeros(matrix, rows, {valid.cols(entry), matrix.cols});
+        done = rows.end;
+      });
+    } catch (const Error&) {
+      // Another thread has changed the mask since it was checked. The rest counts as invalid.
+    }
+    write_zeros(matrix, {done, matrix.rows}, {0, matrix.cols});
+  });
+}
+
+void checked_masked_bmm(const ConstBatch& a, const ConstBatch& b, const Batch& out,
+                        const MaskedOptions& options) {
+  check_input("a", a);
+  check_input("b", b);
+  check_output("out", out);
+  const int64_t entries = a.size();
+  const bool shares_b = b.axes().empty();
+  check_entries("a", a, entries);
+  if (!shares_b) check_entries("b", b, entries);
+  check_entries("out", out, entries);
+  if (entries > 0) check_type_pair(a.first().dtype, b.first().dtype);
+  const bool uniform = a.is_strided() && b.is_strided() && out.is_strided();
+  for (int64_t entry = 0; entry < (uniform ? smaller(entries, 1) : entries); ++entry) {
+    check_product_shapes(a[entry], b[entry], out[entry], uniform ? -1 : entry);
+  }
+  const ValidParts valid(a, b, options);
+  const auto row = [](const std::optional<ConstVector>& v) {
+    return v ? as_row(*v) : ConstMatrix{};
+  };
+  check_no_overlap(out, {{"a", a},
+                         {"b", b},
+                         {"mask", options.mask.value_or(ConstMatrix{})},
+                         {"lengths", row(options.lengths)},
+                         {"n_lengths", row(options.n_lengths)},
+                         {"k_lengths", row(options.k_lengths)}});
+
+  multiply_runs(Operator::masked_bmm, {a, b, out, {}, options.alpha, options.beta}, options.plan,
+                [&](AddRun add) {
+                  for (int64_t entry = 0; entry < entries; ++entry) {
+                    const int64_t cols = valid.cols(entry);
+                    const int64_t depth = valid.depth(entry);
+                    valid.for_each_run(entry, [&](Range rows) {
+                      add(entry, rows, shares_b ? 0 : entry, cols, depth);
+                    });
+                  }
+                });
+  if (options.zero_invalid) zero_invalid_parts(out, valid);
+}
+
+void checked_grouped_matmul(const ConstMatrix& a, const ConstBatch& b, const ConstVector& sizes,
+                            const Matrix& out, const GroupedOptions& options) {
+  const ConstBatch all_a = a;
+  const Batch all_out = out;
+  check_input("a", all_a);
+  check_input("b", b);
+  check_output("out", all_out);
+  const int64_t groups = b.size();
+  check_entries("b", b, groups);
+  if (groups > 0) check_type_pair(a.dtype, b.first().dtype);
+  for (int64_t group = 0; group < (b.is_strided() ? smaller(groups, 1) : groups); ++group) {
+    check_product_shapes(a, b[group], out, b.is_strided() ? -1 : group);
+  }
+  check_lengths("group_sizes", sizes, groups);
+  check_no_overlap(all_out, {{"a", all_a}, {"b", b}, {"group_sizes", as_row(sizes)}});
+
+  int64_t end = 0;
+  multiply_runs(Operator::grouped_matmul, {all_a, b, all_out}, options.plan, [&](AddRun add) {
+    end = 0;
+    for (int64_t group = 0; group < groups; ++group) {
+      const int64_t begin = end;
+      end += length_at("group_sizes", sizes, group, a.rows);
+      if (end > a.rows) {
+        fail_value("group_sizes sums to ", end, " by group ", group, "; expected at most the ",
+                   a.rows, " rows of a");
+      }
+      add(0, {begin, end}, group, out.cols, a.cols);
+    }
+  });
+  if (options.zero_invalid) write_zeros(out, {end, out.rows}, {0, out.cols});
+}
+
+}  // namespace
+}  // namespace slantile::ops
+
+void slantile::masked_bmm(const ConstBatch& a, const ConstBatch& b, const Batch& out,
+                          const MaskedOptions& options) {
+  reporting_bad_alloc([&] { ops::checked_masked_bmm(a, b, out, options); });
+}
+
+void slantile::grouped_matmul(const ConstMatrix& a, const ConstBatch& b,
+                              const ConstVector& group_sizes, const Matrix& out,
+                              const GroupedOptions& options) {
+  reporting_bad_alloc([&] { ops::checked_grouped_matmul(a, b, group_sizes, out, options); });
+}

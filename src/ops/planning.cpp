@@ -1,0 +1,197 @@
+#include "ops/planning.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <unordered_map>
+
+#include "base/environment.hpp"
+#include "cpu/float_product.hpp"
+#include "cpu/machine.hpp"
+#include "cpu/parallel.hpp"
+#include "cpu/planner.hpp"
+#include "ops/rehearsal.hpp"
+#include "ops/validate.hpp"
+#include "tune/plan_cache.hpp"
+#include "tune/race.hpp"
+
+namespace slantile::ops {
+namespace {
+
+constexpr int64_t kLargestPlanField = int64_t{1} << 20;
+
+/// Everything that a plan depends on.
+struct Setting {
+  Problem problem;
+  const cpu::Isa* isa;
+  int64_t threads;
+
+  bool operator==(const Setting&) const = default;
+
+  [[nodiscard]] cpu::KernelShape shape() const {
+    return cpu::float_kernel_shape(isa->kernels->gemm);
+  }
+};
+
+struct HashSetting {
+  size_t operator()(const Setting& setting) const {
+    const Problem& p = setting.problem;
+    size_t hash = 0;
+    for (const int64_t size : {p.m, p.k, p.n, p.batch}) {
+      hash = hash * 1000003 + static_cast<size_t>(size);
+    }
+    return hash;
+  }
+};
+
+Setting checked_setting(const Problem& problem) {
+  check_size("m", problem.m);
+  check_size("k", problem.k);
+  check_size("n", problem.n);
+  check_size("batch", problem.batch);
+  check_operand_type("dtype", problem.dtype);
+  check_operand_type("b_dtype", problem.b_dtype.value_or(problem.dtype));
+  check_type_pair(problem.dtype, problem.b_dtype.value_or(problem.dtype));
+  return {problem, &cpu::active_isa(), cpu::thread_count()};
+}
+
+Plan checked_plan(Plan plan, const Setting& setting) {
+  const auto check = [](const char* field, int64_t value, int64_t unit) {
+    if (value < 1 || value > kLargestPlanField) {
+      fail_value("plan.", field, " is ", value, "; expected ", unit, " to ", kLargestPlanField);
+    }
+    if (value % unit != 0) {
+      fail_value("plan.", field, " is ", value, "; expected a multiple of ", unit);
+    }
+  };
+  check("tile_m", plan.tile_m, 1);
+  check("tile_n", plan.tile_n, kBlockWidth);
+  check("block_m", plan.block_m, 1);
+  check("block_n", plan.block_n, kBlockWidth);
+  check("block_k", plan.block_k, cpu::kSumBlock);
+  check("group", plan.group, 1);
+  check("threads", plan.threads, 1);
+  if (plan.order > TileOrder::diagonal) fail_value("plan.order is not a TileOrder");
+  if (plan.kernel > Kernel::stream) fail_value("plan.kernel is not a Kernel");
+  plan.threads = std::min(plan.threads, setting.threads);
+  plan.scratch_bytes = cpu::scratch_bytes(plan, setting.shape());
+  if (plan.scratch_bytes > cpu::kScratchLimit) {
+    fail_value("plan needs ", plan.scratch_bytes, " bytes of scratch for each thread; expected at ",
+               "most ", cpu::kScratchLimit, ", so use smaller tiles or blocks");
+  }
+  return plan;
+}
+
+uint64_t bucket_of(int64_t size) { return std::bit_ceil(static_cast<uint64_t>(size)); }
+
+std::string cache_key(const Setting& setting) {
+  const Problem& p = setting.problem;
+  const cpu::Machine& machine = cpu::machine();
+  return concat("slantile ", SLANTILE_VERSION, " | ", machine.name, " ", setting.isa->name,
+                " caches=", machine.l1_bytes, ",", machine.l2_bytes, ",", machine.l3_bytes,
+                " threads=", setting.threads, " | ", name_of(p.op), " a=", name_of(p.dtype), ",",
+                name_of(p.a_layout), " b=", name_of(p.b_dtype.value_or(p.dtype)), ",",
+                name_of(p.b_layout), " batch<=", bucket_of(p.batch), " m<=", bucket_of(p.m),
+                " k=", p.k, " n=", p.n);
+}
+
+std::optional<Plan> tuned_plan(const Setting& setting) {
+  const std::optional<tuning::Entry> entry = tuning::find_plan(cache_key(setting));
+  if (!entry || entry->m < 0 || bucket_of(entry->m) != bucket_of(setting.problem.m)) return {};
+  try {
+    const Plan stored = checked_plan(entry->plan, setting);
+    Plan plan =
+        checked_plan(cpu::rescaled(stored, entry->m, setting.problem, setting.shape()), setting);
+    plan.tuned = true;
+    return plan;
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+Plan modelled_plan(const Setting& setting) {
+  return cpu::model_plan(setting.problem, setting.shape(), setting.threads);
+}
+
+std::vector<Plan> candidates_for(const Setting& setting) {
+  return cpu::candidate_plans(setting.problem, setting.shape(), setting.threads);
+}
+
+Plan tune_and_store(const Setting& setting, const std::function<void(const Trial&)>& on_trial) {
+  Rehearsal rehearsal(setting.problem);
+  const auto run = [&](const Plan& plan) { rehearsal.run(plan); };
+  Plan best = tuning::race(candidates_for(setting), run, on_trial);
+  tuning::store_plan(cache_key(setting), {best, setting.problem.m});
+  best.tuned = true;
+  return best;
+}
+
+bool autotuning() {
+  const std::string_view value = environment("SLANTILE_AUTOTUNE");
+  if (value.empty() || value == "0" || value == "1") return value == "1";
+  fail_value("SLANTILE_AUTOTUNE is '", value, "'; expected 0 or 1");
+}
+
+Plan first_plan(const Setting& setting) {
+  const bool tunes = autotuning();
+  if (const std::optional<Plan> tuned = tuned_plan(setting)) return *tuned;
+  try {
+    if (tunes && Rehearsal::fits(setting.problem)) return tune_and_store(setting, {});
+  } catch (const Error& error) {
+    // The call itself may still fit where its scratch operands did not.
+    if (error.kind() != Error::Kind::memory) throw;
+  }
+  return modelled_plan(setting);
+}
+
+}  // namespace
+
+Layout layout_of(const ConstMatrix& matrix) {
+  if (matrix.blocked == Blocked::cols) return Layout::nz;
+  if (matrix.blocked == Blocked::rows) return Layout::nz_transposed;
+  if (matrix.col_stride == size_of(matrix.dtype)) return Layout::row;
+  return matrix.row_stride == size_of(matrix.dtype) ? Layout::col : Layout::strided;
+}
+
+Problem problem_like(Operator op, const ConstMatrix& a, const ConstMatrix& b) {
+  return {.dtype = a.dtype,
+          .b_dtype = b.dtype,
+          .a_layout = layout_of(a),
+          .b_layout = layout_of(b),
+          .op = op};
+}
+
+Plan plan_for(const Problem& problem, const cpu::Isa& isa, const std::optional<Plan>& requested) {
+  const Setting setting{problem, &isa, cpu::thread_count()};
+  if (requested) return checked_plan(*requested, setting);
+
+  // Each thread remembers its plans, so a repeated call takes no lock and opens no file.
+  constexpr size_t kMostRemembered = 4096;
+  thread_local std::unordered_map<Setting, Plan, HashSetting> remembered;
+  thread_local int64_t generation = 0;
+  if (generation != tuning::cache_generation() || remembered.size() >= kMostRemembered) {
+    generation = tuning::cache_generation();
+    remembered.clear();
+  }
+  if (const auto found = remembered.find(setting); found != remembered.end()) return found->second;
+  return remembered.emplace(setting, first_plan(setting)).first->second;
+}
+
+}  // namespace slantile::ops
+
+namespace slantile {
+
+Plan plan(const Problem& problem) {
+  const ops::Setting setting = ops::checked_setting(problem);
+  return ops::tuned_plan(setting).value_or(ops::modelled_plan(setting));
+}
+
+std::vector<Plan> candidates(const Problem& problem) {
+  return ops::candidates_for(ops::checked_setting(problem));
+}
+
+Plan tune(const Problem& problem, const std::function<void(const Trial&)>& on_trial) {
+  return reporting_bad_alloc(
+      [&] { return ops::tune_and_store(ops::checked_setting(problem), on_trial); });
+}
+
+}  // namespace slantile

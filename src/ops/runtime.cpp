@@ -1,0 +1,28 @@
+#include "slantile/runtime.hpp"
+
+#include "cpu/dispatch.hpp"
+#include "cpu/machine.hpp"
+#include "cpu/parallel.hpp"
+#include "tune/plan_cache.hpp"
+
+namespace slantile {
+
+Info info() {
+  const cpu::Machine& machine = cpu::machine();
+  return {.version = SLANTILE_VERSION,
+          .cpu = machine.name,
+          .isa = std::string(cpu::active_isa().name),
+          .isas = cpu::runnable_isas(),
+          .threads = cpu::thread_count(),
+          .cuda = false,
+          .l1_bytes = machine.l1_bytes,
+          .l2_bytes = machine.l2_bytes,
+          .l3_bytes = machine.l3_bytes,
+          .cache_dir = tuning::cache_dir()};
+}
+
+void set_num_threads(int64_t count) { cpu::set_thread_count(count); }
+int64_t get_num_threads() { return cpu::thread_count(); }
+void set_isa(std::string_view name) { cpu::cap_isa(name); }
+
+}  // namespace slantile

@@ -1,0 +1,23 @@
+// Reading masks and lengths, in whatever type the caller holds them.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "base/function_ref.hpp"
+#include "base/math.hpp"
+#include "slantile/view.hpp"
+
+namespace slantile::ops {
+
+/// Checks that `lengths` is a vector of `count` integers.
+void check_lengths(std::string_view name, const ConstVector& lengths, int64_t count);
+
+/// lengths[index], which must lie in [0, most].
+int64_t length_at(std::string_view name, const ConstVector& lengths, int64_t index, int64_t most);
+
+/// Visits the runs of non-zero values in row `entry` of a mask, which holds no negative value or
+/// NaN.
+void for_each_masked_run(const ConstMatrix& mask, int64_t entry, FunctionRef<void(Range)> visit);
+
+}  // namespace slantile::ops

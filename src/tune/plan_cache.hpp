@@ -1,0 +1,33 @@
+// Tuned plans, kept in memory and as one small text file each. A file is written under another name
+// and then renamed, so writers need no lock and lose no entry. Whatever cannot be read is a miss.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "slantile/plan.hpp"
+
+namespace slantile::tuning {
+
+struct Entry {
+  Plan plan;
+  int64_t m = 0;  ///< the rows that it was tuned with
+};
+
+/// Empty if the environment names no folder.
+std::string cache_dir();
+
+/// `key` is one line. The caller checks that the plan's numbers are sound.
+std::optional<Entry> find_plan(const std::string& key);
+
+/// If the folder cannot be written, the entry lasts until the process ends.
+void store_plan(const std::string& key, const Entry& entry);
+
+/// Grows with each `store_plan`.
+int64_t cache_generation();
+
+std::string format_entry(const std::string& key, const Entry& entry);
+std::optional<Entry> parse_entry(const std::string& key, const std::string& text);
+
+}  // namespace slantile::tuning
