@@ -1,0 +1,39 @@
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <iostream>
+
+#include "rig/cases.hpp"
+#include "rig/process.hpp"
+
+namespace {
+
+namespace rig = slantile::rig;
+
+class FreshSettings : public testing::EmptyTestEventListener {
+  void OnTestStart(const testing::TestInfo& test) override { rig::begin_test(test.name()); }
+};
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  testing::InitGoogleTest(&argc, argv);
+  rig::Child::run_if_asked(argc, argv);
+
+  // The user's own settings and tuned plans must neither affect the tests nor be affected.
+  const rig::TemporaryFolder cache;
+  setenv("SLANTILE_CACHE_DIR", cache.path().c_str(), 1);
+  for (const char* name :
+       {"SLANTILE_ISA", "SLANTILE_AUTOTUNE", "SLANTILE_NUM_THREADS", "OMP_NUM_THREADS"}) {
+    unsetenv(name);
+  }
+  std::cout << "Scale " << rig::scale() << ", on " << testing::PrintToString(rig::isas()) << '\n';
+  testing::UnitTest::GetInstance()->listeners().Append(new FreshSettings);
+  const int status = RUN_ALL_TESTS();
+  if (testing::UnitTest::GetInstance()->test_to_run_count() > 0) return status;
+  std::cerr << "No test matches the filter\n";
+  return 1;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,28 @@
+// What the operators should give, in plain scalar code that shares nothing with the library.
+#pragma once
+
+#include <optional>
+
+#include "rig/values.hpp"
+
+namespace slantile::rig {
+
+struct Epilogue {
+  DType out_type = DType::f32;
+  float alpha = 1;
+  float beta = 0;
+  std::optional<Values> bias;  ///< one row
+  Values out;                  ///< before the call; needed unless beta is 0
+};
+
+/// The promised bits of alpha * (a @ b) + bias + beta * out.
+Values model_matmul(const Values& a, const Values& b, const Epilogue& epilogue = {});
+
+/// Whether `got` is the float64 result, up to the worst case of f32 sums and one final rounding.
+testing::AssertionResult close_to_float64(const Values& got, const Values& a, const Values& b,
+                                          const Epilogue& epilogue = {});
+
+/// Whether `got` is the float64 sum of x * y, within 1e-6 of the sum of their magnitudes.
+testing::AssertionResult close_to_float64_dot(float got, const Values& x, const Values& y);
+
+}  // namespace slantile::rig
