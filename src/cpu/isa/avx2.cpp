@@ -19,6 +19,10 @@ struct Avx2 {
   SLANTILE_LOCAL Vec broadcast(float value) { return _mm256_set1_ps(value); }
   SLANTILE_LOCAL Vec add(Vec x, Vec y) { return _mm256_add_ps(x, y); }
   SLANTILE_LOCAL Vec fma(Vec x, Vec y, Vec z) { return _mm256_fmadd_ps(x, y, z); }
+  SLANTILE_LOCAL Vec accumulate(Vec sum, Vec x, Vec y) {
+    asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(x), "x"(y));
+    return sum;
+  }
   SLANTILE_LOCAL Vec load(const float* from) { return _mm256_loadu_ps(from); }
   SLANTILE_LOCAL void store(float* to, Vec v) { _mm256_storeu_ps(to, v); }
 

@@ -25,6 +25,10 @@ struct Avx512 {
   SLANTILE_LOCAL Vec broadcast(float value) { return _mm512_set1_ps(value); }
   SLANTILE_LOCAL Vec add(Vec x, Vec y) { return _mm512_add_ps(x, y); }
   SLANTILE_LOCAL Vec fma(Vec x, Vec y, Vec z) { return _mm512_fmadd_ps(x, y, z); }
+  SLANTILE_LOCAL Vec accumulate(Vec sum, Vec x, Vec y) {
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+    return sum;
+  }
   SLANTILE_LOCAL Vec load(const float* from) { return _mm512_loadu_ps(from); }
   SLANTILE_LOCAL void store(float* to, Vec v) { _mm512_storeu_ps(to, v); }
 

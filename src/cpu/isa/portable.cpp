@@ -48,6 +48,8 @@ struct Portable {
   }
 #endif
 
+  static Vec accumulate(Vec sum, Vec x, Vec y) { return fma(x, y, sum); }
+
   static Vec load(const float* from) {
     return load_unaligned<Vec>(reinterpret_cast<const std::byte*>(from));
   }

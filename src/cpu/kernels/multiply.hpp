@@ -20,7 +20,7 @@ SLANTILE_LOCAL void multiply_step(const float* a, const float* b,
     const typename V::Vec factor = V::broadcast(a[row * kPackedRow]);
     SLANTILE_UNROLL
     for (int64_t v = 0; v < V::kTileVectors; ++v) {
-      sums[row][v] = V::fma(factor, row_of_b[v], sums[row][v]);
+      sums[row][v] = V::accumulate(sums[row][v], factor, row_of_b[v]);
     }
   }
 }

@@ -20,7 +20,7 @@ SLANTILE_LOCAL void accumulate_column(const float* a, typename V::Vec b,
                                       typename V::Vec (&sums)[kRows]) {
   SLANTILE_UNROLL
   for (int64_t row = 0; row < kRows; ++row) {
-    sums[row] = V::fma(V::broadcast(a[row * kPackedRow]), b, sums[row]);
+    sums[row] = V::accumulate(sums[row], V::broadcast(a[row * kPackedRow]), b);
   }
 }
 

@@ -9,6 +9,8 @@
 //   kStreamRows                     the most rows that the stream kernel takes
 //   kPrefetchPanel                  whether a panel of `b` overflows L1, and must be prefetched
 //   zero, broadcast, add, fma       fma rounds once
+//   accumulate(sum, x, y)           an fma that stays in sum's register; left to itself, g++ moves
+//                                   the sums of a full register tile about and spills one
 //   load(float*), store(float*)     unaligned
 //   load(format, p), store(format, p, v)   with conversion, to nearest even
 //   reverse(v)                      the lanes in the opposite order
