@@ -1,0 +1,30 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
+  bindings/array.cpp
+  bindings/blocked.cpp
+  bindings/dlpack.cpp
+  bindings/masked.cpp
+  bindings/matmul.cpp
+  bindings/module.cpp
+  bindings/numpy.cpp
+  bindings/operand.cpp
+  bindings/plan.cpp
+  bindings/torch.cpp
+)
+target_link_libraries(_core PRIVATE slantile Python::NumPy)
+target_compile_definitions(_core PRIVATE SLANTILE_PACKAGE_VERSION="${PROJECT_VERSION}")
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # Export nothing of the static library, so that it cannot stand in for another package's symbols.
+  target_link_options(_core PRIVATE "LINKER:--exclude-libs,ALL")
+endif()
+
+if(SKBUILD)
+  install(TARGETS _core LIBRARY DESTINATION slantile COMPONENT python)
+else()
+  set_target_properties(_core PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/slantile")
+endif()

@@ -1,0 +1,80 @@
+// Python arrays of any library as views of their memory, and results of the same kind.
+//
+// An operator imports its arguments, imports or allocates its output, releases the GIL around the
+// library call, and returns `finish(output)`.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "slantile/error.hpp"
+#include "slantile/view.hpp"
+
+namespace slantile::python {
+
+namespace nb = nanobind;
+
+enum class Library : uint8_t { numpy, torch, other };
+
+enum class Access : uint8_t {
+  read,      ///< refuses a tensor whose gradient would be lost
+  detached,  ///< read, where nobody expects a gradient: masks, lengths, weights being packed
+  write,
+};
+
+using Shape = std::vector<int64_t>;
+
+struct Array {
+  nb::object object;  ///< the caller's array; for a result, the one that it was allocated like
+  nb::object memory;  ///< what holds `data`, if `object` does not
+  Library library = Library::numpy;
+  bool allocated = false;
+  std::byte* data = nullptr;
+  DType dtype = DType::f32;
+  std::vector<BatchAxis> axes;      ///< every axis, with its stride in bytes
+  Blocked blocked = Blocked::none;  ///< of the last two axes
+  int64_t block_stride = 0;
+
+  [[nodiscard]] int64_t ndim() const { return std::ssize(axes); }
+  [[nodiscard]] Shape shape() const;
+
+  // Each of these throws if the array has another number of dimensions.
+  [[nodiscard]] Vector vector(std::string_view name) const;
+  [[nodiscard]] Matrix matrix(std::string_view name) const;
+  /// The first matrix of an array of two or more dimensions.
+  [[nodiscard]] Matrix first_matrix(std::string_view name) const;
+};
+
+Array import_array(nb::handle object, std::string_view name, Access access = Access::read);
+
+/// Nothing for None.
+std::optional<Array> import_optional(nb::handle object, std::string_view name);
+
+/// A mask or sizes: an array, or a Python sequence of numbers.
+Array import_indices(nb::handle object, std::string_view name);
+
+/// A contiguous, uninitialised result for the library that `like` came from.
+Array allocate(const Array& like, std::span<const int64_t> shape, DType dtype);
+
+/// The object to return once `output`, allocated or imported, has been written.
+nb::object finish(const Array& output);
+
+/// A type given by its name ("bfloat16" or "bf16"), or as a NumPy or torch type.
+DType parse_dtype(nb::handle object, std::string_view name);
+
+/// Python's `str(object)`.
+std::string text_of(nb::handle object);
+
+/// "[2, 3]"
+std::string describe(std::span<const int64_t> shape);
+
+/// Throws the library's error, with the message "<name> <problem>".
+[[noreturn]] void refuse(Error::Kind kind, std::string_view name, const std::string& problem);
+
+}  // namespace slantile::python

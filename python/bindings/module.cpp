@@ -1,0 +1,65 @@
+#include "module.hpp"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "interop.hpp"
+#include "slantile/runtime.hpp"
+
+namespace slantile::python {
+namespace {
+
+using namespace nb::literals;
+
+void translate_error(const std::exception_ptr& exception, void* /*payload*/) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const Error& error) {
+    PyObject* type = PyExc_ValueError;
+    if (error.kind() == Error::Kind::type) type = PyExc_TypeError;
+    if (error.kind() == Error::Kind::memory) type = PyExc_MemoryError;
+    PyErr_Format(type, "%s", error.what());  // replaces bytes that are not UTF-8
+  }
+}
+
+nb::dict describe_runtime() {
+  const Info now = info();
+  nb::dict fields;
+  fields["version"] = now.version;
+  fields["cpu"] = now.cpu;
+  fields["isa"] = now.isa;
+  fields["isas"] = now.isas;
+  fields["threads"] = now.threads;
+  fields["cuda"] = now.cuda;
+  fields["l1_bytes"] = now.l1_bytes;
+  fields["l2_bytes"] = now.l2_bytes;
+  fields["l3_bytes"] = now.l3_bytes;
+  fields["cache_dir"] = nb::steal(PyUnicode_DecodeFSDefault(now.cache_dir.c_str()));
+  return fields;
+}
+
+void bind_runtime(nb::module_& module) {
+  module.attr("__version__") = SLANTILE_PACKAGE_VERSION;
+  module.def("info", &describe_runtime,
+             "The version, processor, instruction sets, thread count and cache sizes.");
+  module.def("get_num_threads", &get_num_threads, "How many threads a call may use.");
+  module.def("set_num_threads", &set_num_threads, "count"_a,
+             "Set the thread count for all calling threads. It changes no result.");
+  module.def("set_isa", &set_isa, "name"_a, "Cap the instruction set, as SLANTILE_ISA does.");
+}
+
+}  // namespace
+}  // namespace slantile::python
+
+NB_MODULE(_core, module) {
+  using namespace slantile::python;
+  // Other libraries' caches keep our objects alive at exit, and the library never prints.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate_error);
+  numpy::initialize();
+  bind_runtime(module);
+  bind_blocked(module);
+  bind_masked(module);
+  bind_matmul(module);
+  bind_plan(module);
+}

@@ -1,0 +1,30 @@
+// Each family of operators has one file, which adds its functions to slantile._core.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string_view.h>
+
+#include <optional>
+
+#include "slantile/plan.hpp"
+
+namespace slantile::python {
+
+namespace nb = nanobind;
+
+void bind_blocked(nb::module_& module);
+void bind_masked(nb::module_& module);
+void bind_matmul(nb::module_& module);
+void bind_plan(nb::module_& module);
+
+/// A slantile.Plan; nothing for None.
+std::optional<Plan> import_plan(nb::handle object);
+
+/// Runs `work`, which must touch no Python object, while other Python threads run.
+template <class Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
+}  // namespace slantile::python

@@ -1,0 +1,98 @@
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypedDict, type_check_only
+
+import numpy as np
+from numpy.typing import NDArray
+from typing_extensions import NotRequired, Unpack
+
+from slantile._plan import Plan, Trial
+
+# NumPy's, torch's, or any other with DLPack. No one protocol describes them all.
+_Array: TypeAlias = Any
+# A name such as "bfloat16" or "bf16", or a NumPy or torch type.
+_DType: TypeAlias = object
+
+__version__: str
+
+@type_check_only
+class _Problem(TypedDict):
+    m: int
+    k: int
+    n: int
+    dtype: NotRequired[_DType]
+    b_dtype: NotRequired[_DType]
+    a_layout: NotRequired[str]
+    b_layout: NotRequired[str]
+    op: NotRequired[str]
+    batch: NotRequired[int]
+
+class NzMatrix:
+    def __init__(self, data: _Array, shape: tuple[int, int]) -> None: ...
+    @property
+    def data(self) -> _Array: ...
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def transposed(self) -> bool: ...
+    @property
+    def T(self) -> NzMatrix: ...
+
+class PackedMatrix:
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def dtype(self) -> str: ...
+
+def matmul(
+    a: _Array,
+    b: _Array,
+    *,
+    bias: _Array | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    out: _Array | None = None,
+    out_dtype: _DType = None,
+    plan: Plan | None = None,
+) -> _Array: ...
+def linear(x: _Array, weight: _Array, bias: _Array | None = None) -> _Array: ...
+def dot(x: _Array, y: _Array) -> float: ...
+def masked_bmm(
+    a: _Array,
+    b: _Array,
+    *,
+    mask: _Array | None = None,
+    lengths: _Array | None = None,
+    n_lengths: _Array | None = None,
+    k_lengths: _Array | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    out: _Array | None = None,
+    out_dtype: _DType = None,
+    plan: Plan | None = None,
+) -> _Array: ...
+def grouped_matmul(
+    a: _Array,
+    b: _Array,
+    group_sizes: _Array,
+    *,
+    out: _Array | None = None,
+    out_dtype: _DType = None,
+    plan: Plan | None = None,
+) -> _Array: ...
+def pack(b: _Array) -> Any: ...
+def to_nz(x: _Array) -> NzMatrix: ...
+def from_nz(z: NzMatrix | PackedMatrix) -> _Array: ...
+def tile_order(
+    rows: int, cols: int, order: str = "diagonal", group: int = 8
+) -> NDArray[np.int64]: ...
+def plan(**problem: Unpack[_Problem]) -> Plan: ...
+def candidates(**problem: Unpack[_Problem]) -> list[Plan]: ...
+def tune(
+    *, on_trial: Callable[[Trial], object] | None = None, **problem: Unpack[_Problem]
+) -> Plan: ...
+def info() -> dict[str, Any]: ...
+def get_num_threads() -> int: ...
+def set_num_threads(count: int) -> None: ...
+def set_isa(name: str) -> None: ...
