@@ -1,0 +1,5 @@
+import sys
+
+from slantile.cli import main
+
+sys.exit(main())

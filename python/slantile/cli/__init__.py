@@ -1,0 +1,73 @@
+"""The `slantile` command.
+
+A command is a module with `add_arguments(parser)` and `run(args) -> int`, listed in COMMANDS. Only
+the chosen one is imported. It reports bad input by raising ValueError, TypeError or OSError.
+"""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import slantile as st
+
+# name: (module, summary)
+COMMANDS = {
+    "info": ("slantile.cli.info", "show the processor, instruction set and threads in use"),
+    "matmul": ("slantile.cli.matmul", "multiply matrices from .npy or .safetensors files"),
+    "plan": ("slantile.cli.plan", "explain how a product would run, and draw its tile order"),
+    "tune": ("slantile.cli.tune", "find and store the fastest plans for shapes or for a model"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {_one_line(message)} (see {self.prog} --help)\n")
+
+
+def _one_line(text: str) -> str:
+    """Messages quote file and tensor names, which may hold line breaks or terminal codes."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, ModuleNotFoundError) and error.name is not None:
+        package = error.name.partition(".")[0]
+        return f"this needs the package {package}: pip install {package}"
+    return str(error) or "out of memory"
+
+
+def _run(argv: Sequence[str]) -> int:
+    parser = _Parser(prog="slantile", description=st.__doc__)
+    parser.add_argument("--version", action="version", version=f"slantile {st.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, (module_name, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if argv and argv[0] == name:
+            module = importlib.import_module(module_name)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(argv or ["--help"])
+    status: int = args.run(args)
+    sys.stdout.flush()
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    try:
+        return _run(sys.argv[1:] if argv is None else argv)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Python flushes stdout again at exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (ValueError, TypeError, OSError, MemoryError, ModuleNotFoundError) as error:
+        print(f"slantile: error: {_one_line(_describe(error))}", file=sys.stderr)
+        return 1
