@@ -16,6 +16,7 @@ add_library(slantile STATIC
   ops/overlap.cpp
   ops/pack.cpp
   ops/planning.cpp
+  ops/quant_checks.cpp
   ops/rehearsal.cpp
   ops/runtime.cpp
   ops/tile_order.cpp

@@ -7,5 +7,6 @@
 #include "slantile/matmul.hpp"
 #include "slantile/pack.hpp"
 #include "slantile/plan.hpp"
+#include "slantile/quant.hpp"
 #include "slantile/runtime.hpp"
 #include "slantile/tile_order.hpp"

@@ -4,6 +4,7 @@
 
 #include "base/fail.hpp"
 #include "slantile/plan.hpp"
+#include "slantile/quant.hpp"
 
 namespace slantile {
 namespace {
@@ -17,6 +18,8 @@ constexpr std::array kOrders{"row"sv, "panel"sv, "diagonal"sv};
 constexpr std::array kOperators{"matmul"sv, "masked_bmm"sv, "grouped_matmul"sv};
 constexpr std::array kLayouts{"row"sv, "col"sv, "nz"sv, "nz_transposed"sv, "strided"sv};
 constexpr std::array kKernels{"tiled"sv, "stream"sv};
+constexpr std::array kQuantFormats{"int4"sv, "int8"sv, "mxfp4"sv};
+constexpr std::array kFlatStrategies{"scalar"sv, "batched"sv, "resident"sv, "split"sv};
 
 template <class Names, class Enum>
 std::string_view name_in(const Names& names, Enum value) {
@@ -40,6 +43,8 @@ std::string_view name_of(TileOrder order) { return name_in(kOrders, order); }
 std::string_view name_of(Operator op) { return name_in(kOperators, op); }
 std::string_view name_of(Layout layout) { return name_in(kLayouts, layout); }
 std::string_view name_of(Kernel kernel) { return name_in(kKernels, kernel); }
+std::string_view name_of(QuantFormat format) { return name_in(kQuantFormats, format); }
+std::string_view name_of(FlatStrategy strategy) { return name_in(kFlatStrategies, strategy); }
 
 TileOrder parse_tile_order(std::string_view name) {
   return parse_in<TileOrder>(kOrders, "order", name);
@@ -49,12 +54,24 @@ Operator parse_operator(std::string_view name) {
 }
 Layout parse_layout(std::string_view name) { return parse_in<Layout>(kLayouts, "layout", name); }
 Kernel parse_kernel(std::string_view name) { return parse_in<Kernel>(kKernels, "kernel", name); }
+QuantFormat parse_quant_format(std::string_view name) {
+  return parse_in<QuantFormat>(kQuantFormats, "format", name);
+}
+FlatStrategy parse_flat_strategy(std::string_view name) {
+  return parse_in<FlatStrategy>(kFlatStrategies, "strategy", name);
+}
 
 std::string to_string(const Plan& plan) {
   return concat(name_of(plan.kernel), " kernel, tiles ", plan.tile_m, "x", plan.tile_n, ", blocks ",
                 plan.block_m, "x", plan.block_n, "x", plan.block_k, ", ", name_of(plan.order),
                 " order, group ", plan.group, ", threads ", plan.threads, ", scratch ",
                 plan.scratch_bytes, " bytes, ", plan.tuned ? "tuned" : "untuned");
+}
+
+std::string to_string(const FlatPlan& plan) {
+  return concat(name_of(plan.strategy), " strategy, tokens per pass ", plan.tokens_per_pass,
+                ", strips of ", plan.strip_cols, " columns, threads ", plan.threads, " (",
+                plan.threads_per_token, " per token), scratch ", plan.scratch_bytes, " bytes");
 }
 
 }  // namespace slantile

@@ -1,0 +1,185 @@
+// The 4-bit linear layer: FlatQuant's transform, three formats of codes, and their product.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "slantile/view.hpp"
+
+namespace slantile {
+
+enum class QuantFormat : uint8_t {
+  int4,   ///< two's complement, the even element in the low nibble; an f32 scale for each row
+  int8,   ///< an f32 scale for each row
+  mxfp4,  ///< E2M1, in nibbles as int4 is; an E8M0 scale for each kMxBlock values of a row
+};
+
+std::string_view name_of(QuantFormat format);
+QuantFormat parse_quant_format(std::string_view name);
+
+inline constexpr int64_t kMxBlock = 32;
+
+/// The most rows that `p1` or `p2` may have.
+inline constexpr int64_t kLargestFactor = 256;
+
+// The types and widths of the two arrays that hold rows of `cols` values.
+constexpr DType code_dtype(QuantFormat format) {
+  return format == QuantFormat::int8 ? DType::i8 : DType::u8;
+}
+constexpr DType scale_dtype(QuantFormat format) {
+  return format == QuantFormat::mxfp4 ? DType::u8 : DType::f32;
+}
+constexpr int64_t code_cols(QuantFormat format, int64_t cols) {
+  return format == QuantFormat::int8 ? cols : (cols + 1) / 2;
+}
+constexpr int64_t scale_cols(QuantFormat format, int64_t cols) {
+  return format == QuantFormat::mxfp4 ? (cols + kMxBlock - 1) / kMxBlock : 1;
+}
+
+/// A view of quantised rows. Both arrays may have any strides.
+template <class Byte>
+struct BasicQuantized {
+  using Data = detail::VoidLike<Byte>*;
+
+  QuantFormat format = QuantFormat::int4;
+  int64_t cols = 0;          ///< values in a row
+  BasicMatrix<Byte> codes;   ///< [rows, code_cols] of code_dtype
+  BasicMatrix<Byte> scales;  ///< [rows, scale_cols] of scale_dtype
+
+  static BasicQuantized contiguous(Data codes, Data scales, QuantFormat format, int64_t rows,
+                                   int64_t cols) {
+    using Array = BasicMatrix<Byte>;
+    return {format, cols,
+            Array::row_major(codes, code_dtype(format), rows, code_cols(format, cols)),
+            Array::row_major(scales, scale_dtype(format), rows, scale_cols(format, cols))};
+  }
+
+  [[nodiscard]] int64_t rows() const { return codes.rows; }
+
+  operator BasicQuantized<const std::byte>() const { return {format, cols, codes, scales}; }
+};
+
+using Quantized = BasicQuantized<std::byte>;
+using ConstQuantized = BasicQuantized<const std::byte>;
+
+struct QuantizeOptions {
+  /// int4 and int8: the share of a row's largest magnitude that the largest code stands for, in
+  /// (0, 1].
+  float clip_ratio = 1;
+  /// mxfp4: with 0, scales follow the OCP rule. From 6 to 12, each is the smallest that brings its
+  /// block within dst_max.
+  float dst_max = 0;
+};
+
+/// Quantises the rows of `x` [T, H] to the format of `out`.
+void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options = {});
+
+/// Writes the values that `q` stands for to `out`, f32 [T, H].
+void dequantize(const ConstQuantized& q, const Matrix& out);
+
+/// How `flat_quant` goes through its tokens. No strategy changes a bit of the result.
+enum class FlatStrategy : uint8_t {
+  scalar,    ///< `p1` is 1 x 1: tokens are the rows of one product
+  batched,   ///< small factors: several tokens in each pass
+  resident,  ///< a token at a time, with everything in cache
+  split,     ///< a token at a time in strips of columns, which threads may share out
+};
+
+std::string_view name_of(FlatStrategy strategy);
+FlatStrategy parse_flat_strategy(std::string_view name);
+
+struct FlatQuantOptions {
+  float clip_ratio = 1;                  ///< as in QuantizeOptions
+  float dst_max = 0;                     ///< as in QuantizeOptions
+  std::optional<FlatStrategy> strategy;  ///< instead of the planner's choice
+};
+
+/// Quantises p1 @ round(x[i] @ p2), flattened, to row i of `out` [T, M * N].
+///
+/// `x` is a batch of T matrices [M, N], `p1` is [M, M] and `p2` is [N, N], all of one type, to
+/// which the inner product is rounded. A `p2` of shape [0, 0], such as `{}`, skips that product.
+void flat_quant(const ConstBatch& x, const ConstMatrix& p1, const ConstMatrix& p2,
+                const Quantized& out, const FlatQuantOptions& options = {});
+
+struct FlatProblem {
+  int64_t tokens = 0;
+  int64_t m = 1;
+  int64_t n = 1;
+  bool has_p2 = true;
+  std::optional<FlatStrategy> strategy;
+};
+
+struct FlatPlan {
+  FlatStrategy strategy = FlatStrategy::resident;
+  int64_t tokens_per_pass = 1;
+  int64_t strip_cols = 0;  ///< columns that go through both products together
+  int64_t threads_per_token = 1;
+  int64_t threads = 1;
+  int64_t scratch_bytes = 0;  ///< for each thread
+
+  bool operator==(const FlatPlan&) const = default;
+};
+
+std::string to_string(const FlatPlan& plan);
+
+/// The plan that `flat_quant` would run.
+FlatPlan flat_plan(const FlatProblem& problem);
+
+/// A view of 4-bit weights [rows, cols] whose rows are interleaved in groups of 16, so that every
+/// kernel reads them sequentially. The bytes are those of the plain form, with zeros for padding:
+///   codes   [ceil(rows / 16), 4 * ceil(cols / 32), 16, 4]: four bytes of each row in turn
+///   scales  int4: f32 [16 * ceil(rows / 16)];  mxfp4: [ceil(rows / 16), ceil(cols / 32), 16]
+struct PackedQuantizedView {
+  QuantFormat format = QuantFormat::int4;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  const std::byte* codes = nullptr;
+  const std::byte* scales = nullptr;
+};
+
+int64_t packed_code_bytes(int64_t rows, int64_t cols);
+int64_t packed_scale_bytes(QuantFormat format, int64_t rows, int64_t cols);
+
+/// Packs int4 or mxfp4 weights into the caller's memory, and returns a view of it.
+PackedQuantizedView pack_into(const ConstQuantized& w, void* codes, void* scales);
+
+/// Packed weights in memory of their own, which copies share.
+class PackedQuantized {
+ public:
+  explicit PackedQuantized(const ConstQuantized& w);
+
+  [[nodiscard]] const PackedQuantizedView& view() const { return view_; }
+  operator PackedQuantizedView() const { return view_; }
+
+ private:
+  std::shared_ptr<std::byte> storage_;
+  PackedQuantizedView view_;
+};
+
+inline PackedQuantized pack(const ConstQuantized& w) { return PackedQuantized(w); }
+
+/// The largest H for which a sum of products of codes always fits in 32 bits.
+constexpr int64_t longest_quant_row(QuantFormat x_format) {
+  if (x_format == QuantFormat::mxfp4) return int64_t{1} << 48;
+  return (int64_t{1} << (x_format == QuantFormat::int8 ? 21 : 25)) - 1;
+}
+
+struct QuantMatmulOptions {
+  std::optional<ConstVector> bias;  ///< [O], of any operand type
+};
+
+/// out [T, O] = dequantize(x) [T, H] @ dequantize(w) [O, H] ^T + bias, for int4 x int4, int8 x int4
+/// and mxfp4 x mxfp4. `out` is bf16, f16 or f32.
+///
+/// Integer codes give fma(x's scale * w's scale, their exact sum, bias). With mxfp4 each block's
+/// exact sum joins one chain of f32 FMAs in the same way, in order, and the bias is added last.
+void quant_matmul(const ConstQuantized& x, const ConstQuantized& w, const Matrix& out,
+                  const QuantMatmulOptions& options = {});
+void quant_matmul(const ConstQuantized& x, const PackedQuantizedView& w, const Matrix& out,
+                  const QuantMatmulOptions& options = {});
+
+}  // namespace slantile
