@@ -5,6 +5,7 @@
 
 #include "rig/cases.hpp"
 #include "rig/process.hpp"
+#include "rig/values.hpp"
 
 namespace {
 
@@ -28,6 +29,7 @@ int main(int argc, char** argv) try {
     unsetenv(name);
   }
   std::cout << "Scale " << rig::scale() << ", on " << testing::PrintToString(rig::isas()) << '\n';
+  if (rig::cpu_misrounds_f16_ties()) std::cout << "SKIPPED f16 ties: this CPU misrounds them\n";
   testing::UnitTest::GetInstance()->listeners().Append(new FreshSettings);
   const int status = RUN_ALL_TESTS();
   if (testing::UnitTest::GetInstance()->test_to_run_count() > 0) return status;

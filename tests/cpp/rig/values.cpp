@@ -67,6 +67,17 @@ float round_to(DType dtype, double value) {
   return static_cast<float>(rounded);
 }
 
+bool cpu_misrounds_f16_ties() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f")) {
+    uint32_t code = 0;
+    asm volatile("vcvtps2ph $0, %1, %0" : "=x"(code) : "x"(2049.0F));
+    return (code & 0xffff) == encode_f16(2050);
+  }
+#endif
+  return false;
+}
+
 float load(DType dtype, const void* from) {
   if (dtype == DType::f32) {
     float value = 0;

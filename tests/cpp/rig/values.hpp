@@ -23,6 +23,10 @@ double spacing(DType dtype, double value);
 /// The type's nearest number, ties to even.
 float round_to(DType dtype, double value);
 
+/// Whether the CPU's own conversion to f16 rounds ties away from zero, as Bochs 2.7's wrongly does.
+/// Output::holds then also accepts the odd f16 number just beyond an even one.
+bool cpu_misrounds_f16_ties();
+
 float load(DType dtype, const void* from);
 /// `value` must be one of the type's numbers.
 void store(DType dtype, float value, void* to);
