@@ -90,7 +90,8 @@ class TileRun {
       const Range depth = all_k_.piece(k, pass_depth_);
       pack_a(tile_.rows, depth);
       product_.stream(
-          {packed_a_, b_block(depth, cols), sums_, cols.size(), tile_.rows.size(), k == 0});
+          {packed_a_, b_block(depth, cols), sums_, cols.size(), tile_.rows.size(), k == 0},
+          {k, cols.begin});
     }
     product_.finish({tile_.segment, tile_.rows, cols}, sums_, cols.size());
   }
@@ -128,7 +129,7 @@ class TileRun {
       const std::byte* a = packed_a_;
       for (int64_t k = depth.begin; k < depth.end; k += shape_.block_depth) {
         const Range block = depth.piece(k, shape_.block_depth);
-        if (packs_b) product_.pack_b(b_block(block, cols), b);
+        if (packs_b) product_.pack_b(b_block(block, cols), {k, col}, b);
         product_.multiply({a, b, sums, block_n, rows.size(), cols.size(), block.size(), k == 0,
                            packs_b ? lookahead_after(block, cols, depth) : Lookahead{}});
         a += rows.size() * shape_.a_row_bytes;

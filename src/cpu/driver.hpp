@@ -26,6 +26,12 @@ struct KernelShape {
   int64_t b_col_bytes;  ///< of one packed column, for one block of K
 };
 
+/// Where a part of `b` starts in the whole.
+struct Corner {
+  int64_t k;
+  int64_t col;
+};
+
 /// The arithmetic of one call. Rows are those of a segment. All workers share it.
 class Product {
  public:
@@ -36,11 +42,11 @@ class Product {
 
   /// These three take one block of K. `b` is a part of `b_of`.
   virtual void pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const = 0;
-  virtual void pack_b(const ConstMatrix& b, std::byte* to) const = 0;
+  virtual void pack_b(const ConstMatrix& b, Corner corner, std::byte* to) const = 0;
   virtual void multiply(const BlockProduct& product) const = 0;
 
   [[nodiscard]] virtual bool can_stream(const ConstMatrix& b) const = 0;
-  virtual void stream(const StreamProduct& product) const = 0;
+  virtual void stream(const StreamProduct& product, Corner corner) const = 0;
 
   virtual void finish(const Tile& part, const std::byte* sums, int64_t sums_stride) const = 0;
 };

@@ -53,7 +53,7 @@ void FloatProduct::pack_a(const Segment& segment, Range rows, Range depth, std::
   });
 }
 
-void FloatProduct::pack_b(const ConstMatrix& b, std::byte* to) const {
+void FloatProduct::pack_b(const ConstMatrix& b, Corner /*corner*/, std::byte* to) const {
   const int64_t width = kernels_.panel_cols;
   const Panels panels{reinterpret_cast<float*>(to), width, width * kSumBlock};
   // Lanes past the edge reach no output, but stale denormals in them would slow the rest.

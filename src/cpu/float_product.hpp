@@ -28,10 +28,12 @@ class FloatProduct final : public Product {
   [[nodiscard]] KernelShape shape() const override { return float_kernel_shape(kernels_); }
   [[nodiscard]] ConstMatrix b_of(const Segment& segment) const override;
   void pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const override;
-  void pack_b(const ConstMatrix& b, std::byte* to) const override;
+  void pack_b(const ConstMatrix& b, Corner corner, std::byte* to) const override;
   void multiply(const BlockProduct& product) const override { kernels_.multiply(product); }
   [[nodiscard]] bool can_stream(const ConstMatrix& b) const override;
-  void stream(const StreamProduct& product) const override { kernels_.stream(product); }
+  void stream(const StreamProduct& product, Corner /*corner*/) const override {
+    kernels_.stream(product);
+  }
   void finish(const Tile& part, const std::byte* sums, int64_t sums_stride) const override;
 
  private:
