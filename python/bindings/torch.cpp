@@ -1,5 +1,6 @@
 // torch tensors. `Tensor.__dlpack__` is Python code that takes microseconds, so tensors are read
 // through DLPack's table of C functions where torch has one.
+#include <algorithm>
 #include <array>
 
 #include "interop.hpp"
@@ -105,15 +106,19 @@ Array import(nb::handle tensor, std::string_view name, Access access) {
 }
 
 nb::object empty(std::span<const int64_t> shape, DType dtype) {
-  const nb::object sizes = nb::steal(PyTuple_New(std::ssize(shape)));
-  if (!sizes.is_valid()) throw nb::python_error();
+  // torch parses empty(2, 3) in little over half the time of empty((2, 3)).
+  const size_t count = std::max<size_t>(shape.size(), 1);
+  const nb::object arguments = nb::steal(PyTuple_New(static_cast<Py_ssize_t>(count + 2)));
+  if (!arguments.is_valid()) throw nb::python_error();
+  PyObject** slots = &PyTuple_GET_ITEM(arguments.ptr(), 0);
+  if (shape.empty()) slots[0] = nb::tuple().release().ptr();
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    PyTuple_SET_ITEM(sizes.ptr(), axis, nb::int_(shape[axis]).release().ptr());
+    slots[axis] = nb::int_(shape[axis]).release().ptr();
   }
-  const std::array arguments = {sizes.ptr(), loaded->dtypes.at(static_cast<size_t>(dtype)).ptr(),
-                                loaded->cpu.ptr()};
+  slots[count] = loaded->dtypes.at(static_cast<size_t>(dtype)).inc_ref().ptr();
+  slots[count + 1] = loaded->cpu.inc_ref().ptr();
   PyObject* tensor =
-      PyObject_Vectorcall(loaded->empty.ptr(), arguments.data(), 1, loaded->empty_keywords.ptr());
+      PyObject_Vectorcall(loaded->empty.ptr(), slots, count, loaded->empty_keywords.ptr());
   if (tensor != nullptr) return nb::steal(tensor);
   if (PyErr_ExceptionMatches(PyExc_RuntimeError) == 0) throw nb::python_error();
   PyErr_Clear();  // torch's allocator fails with a RuntimeError
