@@ -5,12 +5,15 @@
 
 #include "cpu/lookahead.hpp"
 #include "cpu/parallel.hpp"
+#include "schedule/tail.hpp"
 
 namespace slantile::cpu {
 namespace {
 
 constexpr int64_t kSumBytes = 4;
-constexpr int64_t kLookaheadLines = 4096;
+
+/// With fewer rows, the microkernel has time to prefetch only `b`.
+constexpr int64_t kRowsToLookFar = 48;
 
 /// The sizes of the parts of a worker's scratch.
 struct Workspace {
@@ -27,7 +30,7 @@ struct Workspace {
 
   [[nodiscard]] int64_t bytes() const { return kLinesBytes + a_bytes + b_bytes + sums_bytes; }
 
-  static constexpr int64_t kLinesBytes = kLookaheadLines * sizeof(int64_t);
+  static constexpr int64_t kLinesBytes = 3 * LineList::kBytes;
   int64_t block_m;
   int64_t block_n;
   int64_t blocks_of_k;
@@ -44,16 +47,21 @@ class TileRun {
       : product_(product),
         shape_(shape),
         space_(space),
-        lines_(reinterpret_cast<int64_t*>(scratch)),
+        a_lines_(scratch),
+        b_lines_(scratch + LineList::kBytes),
+        out_lines_(scratch + 2 * LineList::kBytes),
         packed_a_(scratch + Workspace::kLinesBytes),
         packed_b_(packed_a_ + space.a_bytes),
         sums_(packed_b_ + space.b_bytes),
         tile_(tile),
         b_(product.b_of(*tile.segment)),
         all_k_{0, tile.segment->depth},
-        // A short tile spends its room on depth, which reads the columns of `b` further at a time.
-        pass_depth_(std::max<int64_t>(space.block_m / tile.rows.size(), 1) * space.blocks_of_k *
-                    shape.block_depth) {}
+        pass_depth_(space.blocks_of_k * shape.block_depth) {
+    // A short tile spends its room on depth, unless that would walk across the rows of `b`.
+    if (b_.blocked != Blocked::none || b_.col_stride != size_of(b_.dtype)) {
+      pass_depth_ *= std::max<int64_t>(space.block_m / tile.rows.size(), 1);
+    }
+  }
 
   void run(bool may_stream) {
     if (all_k_.empty()) return finish_empty_sums();
@@ -99,7 +107,7 @@ class TileRun {
   void run_blocks() {
     const Range first_depth = all_k_.piece(0, shape_.block_depth);
     const Range first_cols = tile_.cols.piece(tile_.cols.begin, space_.block_n);
-    line_count_ = list_cache_lines(b_block(first_depth, first_cols), {lines_, kLookaheadLines});
+    b_lines_.of(b_block(first_depth, first_cols));
 
     for (int64_t k = 0; k < all_k_.end; k += pass_depth_) {
       const Range depth = all_k_.piece(k, pass_depth_);
@@ -113,10 +121,11 @@ class TileRun {
 
   /// The packed rows times the whole width of the tile. The first rows of a tile pack `b`, a block
   /// at a time and just before its use, while the microkernel prefetches the next block.
-  void multiply_rows(Range rows, Range depth) const {
+  void multiply_rows(Range rows, Range depth) {
     const bool packs_b = rows.begin == tile_.rows.begin;
     const bool keeps_b = tile_.rows.size() > space_.block_m;
     const bool keeps_sums = all_k_.size() > pass_depth_;
+    const bool looks_far = rows.size() >= kRowsToLookFar;
     const int64_t block_n = space_.block_n;
     std::byte* b = packed_b_;
     std::byte* sums = sums_;
@@ -130,8 +139,17 @@ class TileRun {
       for (int64_t k = depth.begin; k < depth.end; k += shape_.block_depth) {
         const Range block = depth.piece(k, shape_.block_depth);
         if (packs_b) product_.pack_b(b_block(block, cols), {k, col}, b);
-        product_.multiply({a, b, sums, block_n, rows.size(), cols.size(), block.size(), k == 0,
-                           packs_b ? lookahead_after(block, cols, depth) : Lookahead{}});
+        const bool ends_rows = block.end == depth.end && cols.end == tile_.cols.end;
+        Lookahead out{};
+        if (looks_far && block.end == all_k_.end) {
+          out = out_lines_.of(product_.out_memory({tile_.segment, rows, cols}));
+        }
+        const Lookahead next_a =
+            a_lines_.of(looks_far && ends_rows ? a_after(rows, depth) : ConstMatrix{}, &out);
+        const Lookahead next_b =
+            b_lines_.at(packs_b ? b_after(block, cols, depth) : nullptr, &next_a);
+        product_.multiply(
+            {a, b, sums, block_n, rows.size(), cols.size(), block.size(), k == 0, next_b});
         a += rows.size() * shape_.a_row_bytes;
         if (keeps_b) b += block_n * shape_.b_col_bytes;
       }
@@ -140,22 +158,27 @@ class TileRun {
     }
   }
 
-  [[nodiscard]] Lookahead lookahead_after(Range block, Range cols, Range depth) const {
-    const std::byte* next = nullptr;
-    if (block.end < depth.end) {
-      next = b_.at(block.end, cols.begin);
-    } else if (cols.end < tile_.cols.end) {
-      next = b_.at(depth.begin, cols.end);
-    } else if (depth.end < all_k_.end) {
-      next = b_.at(depth.end, tile_.cols.begin);
+  [[nodiscard]] ConstMatrix a_after(Range rows, Range depth) const {
+    if (rows.end < tile_.rows.end) {
+      return product_.a_memory(*tile_.segment, tile_.rows.piece(rows.end, space_.block_m), depth);
     }
-    return {reinterpret_cast<uintptr_t>(next), lines_, next != nullptr ? line_count_ : 0};
+    if (depth.end == all_k_.end) return {};
+    return product_.a_memory(*tile_.segment, tile_.rows.piece(tile_.rows.begin, space_.block_m),
+                             all_k_.piece(depth.end, pass_depth_));
+  }
+
+  [[nodiscard]] const std::byte* b_after(Range block, Range cols, Range depth) const {
+    if (block.end < depth.end) return b_.at(block.end, cols.begin);
+    if (cols.end < tile_.cols.end) return b_.at(depth.begin, cols.end);
+    return depth.end < all_k_.end ? b_.at(depth.end, tile_.cols.begin) : nullptr;
   }
 
   const Product& product_;
   const KernelShape& shape_;
   const Workspace& space_;
-  int64_t* lines_;
+  LineList a_lines_;
+  LineList b_lines_;
+  LineList out_lines_;
   std::byte* packed_a_;
   std::byte* packed_b_;
   std::byte* sums_;
@@ -163,7 +186,6 @@ class TileRun {
   ConstMatrix b_;
   Range all_k_;
   int64_t pass_depth_;
-  int64_t line_count_ = 0;
 };
 
 }  // namespace
@@ -177,9 +199,11 @@ void run_tiles(const Product& product, std::span<Segment> segments, const Plan& 
   const Workspace space(plan, shape);
   const Schedule schedule(segments, plan);
   const Scratch scratch(plan.threads, space.bytes());
-  parallel_for(schedule.size(), plan.threads, [&](int64_t worker, int64_t turn) {
-    TileRun(product, shape, space, scratch.of(worker), schedule.at(turn))
-        .run(plan.kernel == Kernel::stream);
+  const Tail tail(schedule, plan.threads, shape.tile_rows, kStreamCols);
+  parallel_for(tail.size(), plan.threads, [&](int64_t worker, int64_t turn) {
+    const Tile tile = tail.at(turn);
+    if (tile.rows.empty()) return;
+    TileRun(product, shape, space, scratch.of(worker), tile).run(plan.kernel == Kernel::stream);
   });
 }
 

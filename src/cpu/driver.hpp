@@ -49,6 +49,13 @@ class Product {
   virtual void stream(const StreamProduct& product, Corner corner) const = 0;
 
   virtual void finish(const Tile& part, const std::byte* sums, int64_t sums_stride) const = 0;
+
+  /// Memory that `pack_a` and `finish` will soon touch, or the start of it, for prefetching.
+  [[nodiscard]] virtual ConstMatrix a_memory(const Segment& /*segment*/, Range /*rows*/,
+                                             Range /*depth*/) const {
+    return {};
+  }
+  [[nodiscard]] virtual ConstMatrix out_memory(const Tile& /*part*/) const { return {}; }
 };
 
 int64_t scratch_bytes(const Plan& plan, const KernelShape& shape);

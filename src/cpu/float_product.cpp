@@ -39,6 +39,24 @@ void FloatProduct::widen(const ConstMatrix& from, Range rows, Range cols, const 
   });
 }
 
+ConstMatrix FloatProduct::a_of(int64_t entry) const {
+  return operands_.transposed ? operands_.b[entry].transposed() : operands_.a[entry];
+}
+
+Matrix FloatProduct::out_of(int64_t entry) const {
+  return operands_.transposed ? operands_.out[entry].transposed() : operands_.out[entry];
+}
+
+ConstMatrix FloatProduct::a_memory(const Segment& segment, Range rows, Range depth) const {
+  const RowRun run = segment.first_run(rows);
+  return a_of(run.entry).block(run.row, depth.begin, run.count, depth.size());
+}
+
+ConstMatrix FloatProduct::out_memory(const Tile& part) const {
+  const RowRun run = part.segment->first_run(part.rows);
+  return out_of(run.entry).block(run.row, part.cols.begin, run.count, part.cols.size());
+}
+
 ConstMatrix FloatProduct::b_of(const Segment& segment) const {
   return operands_.transposed ? operands_.a[segment.b_entry].transposed()
                               : operands_.b[segment.b_entry];
@@ -46,9 +64,7 @@ ConstMatrix FloatProduct::b_of(const Segment& segment) const {
 
 void FloatProduct::pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const {
   segment.for_each_run(rows, [&](int64_t entry, Range entry_rows, int64_t offset) {
-    const ConstMatrix a =
-        operands_.transposed ? operands_.b[entry].transposed() : operands_.a[entry];
-    widen(a, entry_rows, depth,
+    widen(a_of(entry), entry_rows, depth,
           {reinterpret_cast<float*>(to) + offset * kPackedRow, kPackedRow, kernels_.panel_cols});
   });
 }
@@ -89,7 +105,7 @@ void FloatProduct::finish_piece(const Tile& piece, const float* sums, int64_t su
           transposed ? piece.rows : piece.cols, {bias.data(), 0, kernels_.panel_cols});
   }
   piece.segment->for_each_run(piece.rows, [&](int64_t entry, Range rows, int64_t offset) {
-    const Matrix out = transposed ? operands_.out[entry].transposed() : operands_.out[entry];
+    const Matrix out = out_of(entry);
     kernels_.finish({sums + offset * sums_stride, sums_stride,
                      operands_.bias ? bias.data() : nullptr, transposed, operands_.alpha,
                      operands_.beta,

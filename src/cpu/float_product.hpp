@@ -35,8 +35,13 @@ class FloatProduct final : public Product {
     kernels_.stream(product);
   }
   void finish(const Tile& part, const std::byte* sums, int64_t sums_stride) const override;
+  [[nodiscard]] ConstMatrix a_memory(const Segment& segment, Range rows,
+                                     Range depth) const override;
+  [[nodiscard]] ConstMatrix out_memory(const Tile& part) const override;
 
  private:
+  [[nodiscard]] ConstMatrix a_of(int64_t entry) const;
+  [[nodiscard]] Matrix out_of(int64_t entry) const;
   void widen(const ConstMatrix& from, Range rows, Range cols, const Panels& to) const;
   void finish_piece(const Tile& piece, const float* sums, int64_t sums_stride) const;
 

@@ -29,11 +29,12 @@ struct Panels {
   int64_t panel_stride;
 };
 
-/// Cache lines that the microkernel prefetches, a few at a time, for the next call to a packer.
+/// Cache lines that the microkernel prefetches, a few at a time, for the packers and the epilogue.
 struct Lookahead {
   uintptr_t base;
   const int64_t* offsets;
   int64_t count;
+  const Lookahead* next;  ///< taken up when these are done
 };
 
 /// sums[rows][cols] = (or +=) a[rows][depth] @ b[depth][cols], over one block of K.

@@ -6,17 +6,20 @@
 #include <limits>
 
 #include "cpu/machine.hpp"
+#include "schedule/tail.hpp"
 
 namespace slantile::cpu {
 namespace {
 
 // Costs, in the time of one vector FMA.
-constexpr double kPackCost = 1.0;       // for each element packed
+constexpr double kPackCost = 1.2;       // for each element packed
 constexpr double kRowStartCost = 60.0;  // for each row of a row-major `b` that a tile enters
 constexpr double kTileCost = 2000.0;
-constexpr double kLeastWorkPerThread = 16000.0;
-/// The share of a tile that the last worker is expected to lag by: cores are never equally fast.
-constexpr double kLag = 0.1;
+constexpr double kLeastWorkPerThread = 40000.0;
+// Cores are never equally fast. The slowest lags by a share of its work if tiles are few, and by a
+// share of one tile if there are enough for the last to be cut up.
+constexpr double kLag = 0.05;
+constexpr double kTailLag = 0.08;
 
 Layout transposed(Layout layout) {
   switch (layout) {
@@ -53,6 +56,13 @@ bool is_ragged(const Problem& problem) {
 /// The size of `parts` equal pieces of `total`, in whole `unit`s.
 int64_t share(int64_t total, int64_t parts, int64_t unit) {
   return round_up(ceil_div(total, std::max<int64_t>(parts, 1)), unit);
+}
+
+/// How long `tiles` equal tiles take, as a multiple of one.
+double rounds_for(double tiles, double threads) {
+  if (threads == 1) return tiles;
+  if (tiles >= Tail::kFewestRounds * threads) return tiles / threads + kTailLag;
+  return std::ceil(tiles / threads) * (1 + kLag);
 }
 
 class Planner {
@@ -147,7 +157,7 @@ class Planner {
 
   /// The most sums in a tile: they are revisited at every pass over K, and should stay in cache.
   static int64_t most_sums() {
-    return std::clamp(machine().l3_share_bytes + machine().l2_bytes, kMiB, 4 * kMiB) / 4;
+    return std::clamp(machine().l3_share_bytes + machine().l2_bytes, kMiB, 8 * kMiB) / 4;
   }
 
   [[nodiscard]] double tile_cost(int64_t rows, int64_t cols) const {
@@ -176,8 +186,7 @@ class Planner {
         const auto across = static_cast<int64_t>((fewest_rounds + extra) * threads / strips);
         const int64_t cols = cols_for(std::max(across, fewest_across));
         const double tiles = strips * static_cast<double>(ceil_div(problem_.n, cols));
-        const double lag = plan.threads > 1 ? kLag : 0.0;
-        const double time = (std::ceil(tiles / threads) + lag) * tile_cost(rows, cols);
+        const double time = rounds_for(tiles, threads) * tile_cost(rows, cols);
         if (time < soonest) {
           soonest = time;
           plan.tile_m = rows;
@@ -218,17 +227,19 @@ class Planner {
     const bool few_rows = plan.tile_m <= shape_.stream_rows;
     plan.kernel = few_rows || is_ragged(problem_) ? Kernel::stream : Kernel::tiled;
 
-    // Packed `a` takes half of L2: as many rows as fit, then as much depth.
-    const int64_t room = std::clamp<int64_t>(machine().l2_bytes / 2 / shape_.a_row_bytes, 48, 1024);
+    // Packed `a` takes a third of L2: as many rows as fit, then as much depth, unless
+    // that would walk across the rows of `b`.
+    const int64_t room = std::clamp<int64_t>(machine().l2_bytes / 3 / shape_.a_row_bytes, 48, 1024);
     const int64_t blocks = ceil_div(plan.tile_m, room + room / 8);
     plan.block_m = std::min(share(plan.tile_m, blocks, shape_.tile_rows), plan.tile_m);
-    const int64_t deepest = std::max<int64_t>(room / plan.block_m, 1) * shape_.block_depth;
+    const bool by_rows = problem_.b_layout == Layout::row;
+    const int64_t deepest =
+        (by_rows ? 1 : std::max<int64_t>(room / plan.block_m, 1)) * shape_.block_depth;
     plan.block_k = share(problem_.k, ceil_div(problem_.k, deepest), shape_.block_depth);
 
-    // A row-major `b` is read a few cache lines wide. Otherwise one panel at a time stays in L1.
-    const int64_t block_n = problem_.b_layout == Layout::row ? 128
-                            : plan.tile_m > 64               ? 64
-                                                             : shape_.panel_cols;
+    // One panel at a time stays in L1, but rows of `b` and of `out` need whole cache lines.
+    const int64_t block_n =
+        by_rows ? (problem_.m <= 24 ? 128 : 64) : (plan.tile_m > 32 ? 32 : shape_.panel_cols);
     plan.block_n = std::min(block_n, plan.tile_n);
 
     // Tiles that run together share their operands through L3, which a square of them does best.

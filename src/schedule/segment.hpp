@@ -30,17 +30,22 @@ struct Segment {
   std::span<const RowRun> runs;
   int64_t first_tile = 0;
 
+  /// The leading rows of `wanted` that lie in one run.
+  [[nodiscard]] RowRun first_run(Range wanted) const {
+    const RowRun& run = *std::partition_point(runs.begin(), runs.end(), [&](const RowRun& each) {
+      return each.first + each.count <= wanted.begin;
+    });
+    return {run.entry, run.row + wanted.begin - run.first, wanted.begin,
+            std::min(run.first + run.count, wanted.end) - wanted.begin};
+  }
+
   /// Calls `visit(entry, rows of that entry, offset within wanted)` for each run in `wanted`.
   template <class Visit>
   void for_each_run(Range wanted, const Visit& visit) const {
-    auto run = std::partition_point(runs.begin(), runs.end(), [&](const RowRun& each) {
-      return each.first + each.count <= wanted.begin;
-    });
-    for (; run != runs.end() && run->first < wanted.end; ++run) {
-      const int64_t begin = std::max(run->first, wanted.begin);
-      const int64_t end = std::min(run->first + run->count, wanted.end);
-      const int64_t shift = run->row - run->first;
-      visit(run->entry, Range{begin + shift, end + shift}, begin - wanted.begin);
+    for (int64_t at = wanted.begin; at < wanted.end;) {
+      const RowRun run = first_run({at, wanted.end});
+      visit(run.entry, Range{run.row, run.row + run.count}, at - wanted.begin);
+      at += run.count;
     }
   }
 };

@@ -41,6 +41,7 @@ static void multiply_tile(const float* a, const float* b, float* totals,
   }
 
   const float* const end = a + product.depth;
+  while (ahead.count == 0 && ahead.next != nullptr) ahead = *ahead.next;
   const int64_t lines = smaller(ahead.count, product.depth / kSteps);
   const auto advance = [&]() SLANTILE_INLINE_LAMBDA {
     SLANTILE_UNROLL
