@@ -10,6 +10,7 @@ add_library(slantile STATIC
   cpu/machine.cpp
   cpu/parallel.cpp
   cpu/planner.cpp
+  ops/ceiling.cpp
   ops/dot.cpp
   ops/masked.cpp
   ops/matmul.cpp

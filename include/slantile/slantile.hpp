@@ -1,6 +1,7 @@
 // The whole C++ API.
 #pragma once
 
+#include "slantile/ceiling.hpp"
 #include "slantile/dot.hpp"
 #include "slantile/error.hpp"
 #include "slantile/masked.hpp"

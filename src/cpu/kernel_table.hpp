@@ -82,9 +82,20 @@ struct GemmKernels {
   void (*finish)(const Epilogue& epilogue);
 };
 
+inline constexpr int kReadStreams = 8;
+
+/// A rate is taken from what these loops return, so work that was skipped is never counted.
+struct CeilingKernels {
+  /// Adds `one * one` to every lane, `rounds` times, in registers. Returns the total gain.
+  double (*count_fmas)(int64_t rounds, float one);
+  /// The sum of kReadStreams adjacent streams, read side by side. Each is of whole cache lines.
+  double (*sum_streams)(const float* values, int64_t stream_length);
+};
+
 struct KernelTable {
   GemmKernels gemm;
   double (*dot)(const ConstVector& x, const ConstVector& y);
+  CeilingKernels ceiling;
 };
 
 }  // namespace slantile::cpu

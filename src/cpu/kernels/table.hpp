@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cpu/kernels/ceiling.hpp"
 #include "cpu/kernels/dot.hpp"
 #include "cpu/kernels/finish.hpp"
 #include "cpu/kernels/multiply.hpp"
@@ -14,6 +15,7 @@ static constexpr KernelTable kernels_over() {
       .gemm = {V::kTileRows, kPanelCols<V>, V::kStreamRows, widen<V>, multiply<V>, stream<V>,
                finish<V>},
       .dot = dot<V>,
+      .ceiling = {count_fmas<V>, sum_streams<V>},
   };
 }
 

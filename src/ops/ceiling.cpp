@@ -1,0 +1,77 @@
+#include "slantile/ceiling.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+
+#include "base/buffer.hpp"
+#include "base/fail.hpp"
+#include "base/math.hpp"
+#include "cpu/dispatch.hpp"
+#include "cpu/parallel.hpp"
+
+namespace slantile {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// About 5/8 of a page past a multiple of the page size, so that the streams meet in no cache set
+// and cross pages at different times.
+constexpr int64_t kStreamBytes = (int64_t{1} << 19) + 41 * kCacheLine;
+constexpr int64_t kPieceBytes = cpu::kReadStreams * kStreamBytes;
+constexpr int64_t kPieceValues = kPieceBytes / sizeof(float);
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+}  // namespace
+
+double measure_fma_rate(double seconds) {
+  constexpr int64_t kRounds = 1 << 15;
+  if (!(seconds > 0 && seconds <= 60)) {
+    fail_value("seconds is ", seconds, "; expected more than 0 and at most 60");
+  }
+  const auto count_fmas = cpu::active_isa().kernels->ceiling.count_fmas;
+  const int64_t threads = cpu::thread_count();
+  // A sleeping worker takes a while to wake, which is not what is measured here.
+  cpu::parallel_for(threads, threads, [](int64_t /*worker*/, int64_t /*index*/) {});
+
+  std::atomic<int64_t> fmas{0};
+  const Clock::time_point start = Clock::now();
+  cpu::parallel_for(threads, threads, [&](int64_t /*worker*/, int64_t /*index*/) {
+    double own = count_fmas(kRounds, 1);
+    while (seconds_since(start) < seconds) own += count_fmas(kRounds, 1);
+    fmas += static_cast<int64_t>(own);
+  });
+  return 2 * static_cast<double>(fmas) / seconds_since(start);
+}
+
+ReadProbe::ReadProbe(int64_t bytes) {
+  if (bytes < kMiB || bytes > kMiB * kMiB) {
+    fail_value("bytes is ", bytes, "; expected 1 MiB to 1 TiB");
+  }
+  bytes_ = round_up(bytes, kPieceBytes);
+  memory_ = allocate(bytes_);
+  auto* values = static_cast<float*>(memory_.get());
+  // Written by the workers, so that the pages are spread over their memory nodes.
+  cpu::parallel_for(bytes_ / kPieceBytes, cpu::thread_count(),
+                    [&](int64_t /*worker*/, int64_t piece) {
+                      std::fill_n(values + piece * kPieceValues, kPieceValues, 1.0F);
+                    });
+}
+
+double ReadProbe::measure() const {
+  const auto sum_streams = cpu::active_isa().kernels->ceiling.sum_streams;
+  const auto* values = static_cast<const float*>(memory_.get());
+  std::atomic<int64_t> ones{0};
+  const Clock::time_point start = Clock::now();
+  cpu::parallel_for(
+      bytes_ / kPieceBytes, cpu::thread_count(), [&](int64_t /*worker*/, int64_t piece) {
+        ones += static_cast<int64_t>(
+            sum_streams(values + piece * kPieceValues, kPieceValues / cpu::kReadStreams));
+      });
+  return static_cast<double>(ones) * sizeof(float) / seconds_since(start);
+}
+
+}  // namespace slantile
