@@ -6,6 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/array.cpp
   bindings/blocked.cpp
+  bindings/ceiling.cpp
   bindings/dlpack.cpp
   bindings/masked.cpp
   bindings/matmul.cpp

@@ -59,6 +59,7 @@ NB_MODULE(_core, module) {
   numpy::initialize();
   bind_runtime(module);
   bind_blocked(module);
+  bind_ceiling(module);
   bind_masked(module);
   bind_matmul(module);
   bind_plan(module);

@@ -13,6 +13,7 @@ namespace slantile::python {
 namespace nb = nanobind;
 
 void bind_blocked(nb::module_& module);
+void bind_ceiling(nb::module_& module);
 void bind_masked(nb::module_& module);
 void bind_matmul(nb::module_& module);
 void bind_plan(nb::module_& module);

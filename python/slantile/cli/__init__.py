@@ -16,6 +16,7 @@ import slantile as st
 
 # name: (module, summary)
 COMMANDS = {
+    "bench": ("slantile.bench.command", "time the operators beside other libraries"),
     "info": ("slantile.cli.info", "show the processor, instruction set and threads in use"),
     "matmul": ("slantile.cli.matmul", "multiply matrices from .npy or .safetensors files"),
     "plan": ("slantile.cli.plan", "explain how a product would run, and draw its tile order"),

@@ -1,0 +1,18 @@
+// The machine's limits, for `slantile bench`.
+#include "slantile/ceiling.hpp"
+
+#include "module.hpp"
+
+namespace slantile::python {
+
+void bind_ceiling(nb::module_& module) {
+  using namespace nb::literals;
+  const nb::call_guard<nb::gil_scoped_release> released;
+  module.def("measure_fma_rate", &measure_fma_rate, "seconds"_a, released,
+             "FLOP/s of float32 FMAs that touch only registers, on all threads.");
+  nb::class_<ReadProbe>(module, "ReadProbe", "A buffer that should be far larger than the caches.")
+      .def(nb::init<int64_t>(), "size"_a)
+      .def("measure", &ReadProbe::measure, released, "Bytes a second over one pass.");
+}
+
+}  // namespace slantile::python

@@ -1,0 +1,1 @@
+"""`slantile bench`: the operators beside their peers and the machine's ceilings."""

@@ -1,0 +1,119 @@
+"""The other libraries, and each one's ways to multiply two matrices.
+
+Doubts are settled in a peer's favour. Its arguments are prepared beforehand, it converts into
+buffers that it keeps, with the fastest converter installed, and it may leave its result in float32.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import importlib.metadata
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from slantile.bench.data import DTYPES, SHORT_NAMES, Array, aligned
+from slantile.bench.mkl import Mkl
+
+LIBRARIES = ("torch", "mkl", "numpy")
+MKL_SGEMM = "MKL sgemm"
+
+# bind(a, b) gives a call that writes a @ b to its argument.
+Bind: TypeAlias = Callable[[Array, Array], Callable[[Any], object]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    name: str
+    bind: Bind
+    out_dtype: np.dtype[Any] = DTYPES["float32"]
+    adopt: Callable[[Array], Any] = lambda out: out  # makes the kind of array that it writes to
+
+
+class Peers:
+    """Those of the wanted libraries that are installed, all set to the same number of threads."""
+
+    def __init__(self, wanted: Collection[str], threads: int) -> None:
+        self.torch: Any = None
+        self.mkl: Mkl | None = None
+        self.numpy = "numpy" in wanted
+        threadpool_limits(threads, user_api="blas")
+        # torch first: it has an MKL of its own, and would otherwise bind to parts of the other.
+        if "torch" in wanted:
+            with contextlib.suppress(ModuleNotFoundError):
+                self.torch = importlib.import_module("torch")
+                self.torch.set_num_threads(threads)
+        if "mkl" in wanted:
+            with contextlib.suppress(ModuleNotFoundError):
+                self.mkl = Mkl(threads)
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {name: importlib.metadata.version(name) for name in LIBRARIES if getattr(self, name)}
+
+    def tensor(self, array: Array) -> Any:
+        """The same memory, for torch."""
+        if array.dtype == DTYPES["bfloat16"]:
+            return self.torch.from_numpy(array.view(np.int16)).view(self.torch.bfloat16)
+        return self.torch.from_numpy(array)
+
+    def methods(self, a: Array, b: Array, *, prepacked: bool = False) -> Iterator[Method]:
+        """Ways to multiply matrices of this type, and at most of these sizes."""
+        narrow = a.dtype != np.float32
+        short = SHORT_NAMES[a.dtype.name]
+        buffers = [aligned((each.size if narrow else 0,), np.float32) for each in (a, b)]
+
+        def widening(bind: Bind) -> Bind:
+            return functools.partial(self._bind_widened, bind, buffers) if narrow else bind
+
+        if self.torch:
+            yield Method(f"torch {short}", self._bind_torch, a.dtype, self.tensor)
+            if narrow:
+                yield Method("torch f32", widening(self._bind_torch), adopt=self.tensor)
+        if self.mkl:
+            if narrow:
+                yield Method(f"MKL {short}", self.mkl.gemm)
+            yield Method(MKL_SGEMM, widening(self.mkl.gemm))
+        if self.mkl and prepacked:
+            pack = functools.partial(self.mkl.gemm, prepack=True)
+            if narrow:
+                yield Method(f"MKL {short} packed", pack)
+            yield Method(
+                f"{MKL_SGEMM} packed",
+                lambda a, b: widening(pack)(a, b.astype(np.float32, copy=False)),
+            )
+        if self.numpy:
+            yield Method("NumPy f32", widening(lambda a, b: functools.partial(np.matmul, a, b)))
+
+    def _bind_torch(self, a: Array, b: Array) -> Callable[[Any], object]:
+        left, right, matmul = self.tensor(a), self.tensor(b), self.torch.matmul
+        return lambda out: matmul(left, right, out=out)
+
+    def _bind_widened(
+        self, bind: Bind, buffers: list[Array], *operands: Array
+    ) -> Callable[[Any], object]:
+        copies: list[Callable[[], object]] = []
+        wide = []
+        for operand, buffer in zip(operands, buffers, strict=True):
+            if operand.dtype == np.float32:
+                wide.append(operand)
+                continue
+            to = buffer[: operand.size].reshape(
+                operand.shape, order="C" if operand.flags.c_contiguous else "F"
+            )
+            wide.append(to)
+            if self.torch:
+                copies.append(functools.partial(self.tensor(to).copy_, self.tensor(operand)))
+            else:
+                copies.append(functools.partial(np.copyto, to, operand))
+        multiply = bind(*wide)
+
+        def run(out: Any) -> None:
+            for copy in copies:
+                copy()
+            multiply(out)
+
+        return run

@@ -1,0 +1,54 @@
+"""The registry of suites, and what one is made of.
+
+A suite is a module with `rows()`, which lists its rows and allocates nothing. It may also have
+`summary(results)`, which returns figures over all the rows that ran.
+"""
+
+import dataclasses
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+
+from slantile.bench.case import Case, Result
+from slantile.bench.data import SHORT_NAMES
+from slantile.bench.peers import Peers
+from slantile.bench.timer import Timer
+
+# name of a module in slantile.bench.suites: summary
+SUITES = {
+    "matmul": "language-model shapes, beside torch, MKL and NumPy",
+    "masked": "masked_bmm and grouped_matmul, by BxMxKxN",
+    "dot": "dot, called from Python",
+    "growth": "time and scratch at ten times the size",
+    "plans": "untuned plans against tuned ones",
+    "orders": "the three tile orders",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Session:
+    timer: Timer
+    peers: Peers
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """`build(session, dtype)` returns a case to be timed, or the result if it has timed its own."""
+
+    name: str
+    build: Callable[[Session, str], Case | Result]
+    dtypes: tuple[str, ...] = ("bfloat16",)  # the first is the default
+    default: bool = True  # runs without --full or --rows
+
+    def label(self, dtype: str) -> str:
+        return f"{self.name} {SHORT_NAMES[dtype]}"
+
+    def measure(self, session: Session, dtype: str) -> Result:
+        built = self.build(session, dtype)
+        result = session.timer.time(built) if isinstance(built, Case) else built
+        result.label = self.label(dtype)
+        return result
+
+
+def load(name: str) -> ModuleType:
+    return importlib.import_module(f"slantile.bench.suites.{name}")

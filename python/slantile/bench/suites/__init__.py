@@ -1,0 +1,1 @@
+"""One module for each suite. They are listed in slantile.bench.suite."""

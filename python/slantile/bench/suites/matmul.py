@@ -1,0 +1,189 @@
+"""Dense products on language-model shapes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import slantile as st
+from slantile.bench.case import BEST_PEER, Case, Contender
+from slantile.bench.ceilings import FMA, READ
+from slantile.bench.data import DTYPES, Array, normal, product_error
+from slantile.bench.peers import MKL_SGEMM, Method
+from slantile.bench.suite import Row, Session
+
+FEW_ROWS = 16
+ROTATED_BYTES = 256 * 2**20  # with few rows, less than this would measure the cache
+_MOST_ROTATED = 4096
+_PREVIEW_ABOVE_FLOP = 1e9
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    m: int
+    k: int
+    n: int
+    b_layout: str = "col"  # [N, K], as a linear layer stores it; "row" is [K, N]
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.k}x{self.n}"
+
+    @property
+    def flop(self) -> float:
+        return 2.0 * self.m * self.k * self.n
+
+    def problem(self, dtype: str) -> dict[str, Any]:
+        return {**dataclasses.asdict(self), "dtype": dtype}
+
+
+HEADLINE = Shape(2048, 7168, 16384, "row")
+# For 16-bit operands.
+_TARGETS = {
+    HEADLINE: {BEST_PEER: 1.0, FMA.name: 0.92},
+    Shape(1024, 1024, 1024, "row"): {BEST_PEER: 1.05},
+    Shape(512, 4096, 4096): {BEST_PEER: 1.05},
+    Shape(128, 4096, 11008): {BEST_PEER: 1.3},
+    Shape(16, 4096, 14336): {BEST_PEER: 3.0},
+    Shape(4, 4096, 14336): {BEST_PEER: 2.5},
+    Shape(1, 4096, 14336): {BEST_PEER: 1.3, READ.name: 0.85},
+}
+
+
+class Operands:
+    """`a`, and the weights that it meets in turn."""
+
+    def __init__(self, shape: Shape, dtype: str, *, rotate: bool = False) -> None:
+        self.shape = shape
+        self.a = normal((shape.m, shape.k), dtype, seed=1)
+        count = 1
+        if rotate or shape.m <= FEW_ROWS:
+            each = shape.k * shape.n * DTYPES[dtype].itemsize
+            count = min(ROTATED_BYTES // each + 1, _MOST_ROTATED)
+        if shape.b_layout == "row":
+            self.weights = list(normal((count, shape.k, shape.n), dtype, seed=2))
+        else:
+            self.weights = [b.T for b in normal((count, shape.n, shape.k), dtype, seed=2)]
+
+    def check(self, result: Any, turn: int) -> float:
+        return product_error(result, self.a, self.weights[turn % len(self.weights)])
+
+    def ours(
+        self,
+        name: str = "slantile",
+        *,
+        packed: bool = False,
+        plan: st.Plan | None = None,
+        threads: int | None = None,
+    ) -> Contender:
+        a, count = self.a, len(self.weights)
+        weights = [st.pack(b) for b in self.weights] if packed else self.weights
+        return Contender(
+            name,
+            lambda turn: st.matmul(a, weights[turn % count], plan=plan),
+            ours=True,
+            threads=threads,
+            work=self.shape.flop,
+            check=self.check,
+        )
+
+    def theirs(self, method: Method) -> Contender:
+        calls = [method.bind(self.a, b) for b in self.weights]
+
+        def run(turn: int) -> Any:
+            out = method.adopt(np.empty((self.shape.m, self.shape.n), method.out_dtype))
+            calls[turn % len(calls)](out)
+            return out
+
+        return Contender(method.name, run)
+
+    def case(self, *contenders: Contender, **fields: Any) -> Case:
+        return Case(list(contenders), self.check, self.shape.flop, **fields)
+
+
+def _targets(shape: Shape, dtype: str, packed: bool) -> dict[str, float]:
+    if shape not in _TARGETS:
+        return {}
+    info = st.info()
+    if info["isa"] != info["isas"][-1]:  # the peers are not capped, so only a ceiling is fair
+        return {FMA.name: 0.85} if (shape, info["isa"]) == (HEADLINE, "avx2") else {}
+    if packed:
+        return {BEST_PEER: 1.0}
+    return {MKL_SGEMM: 0.97} if dtype == "float32" else _TARGETS[shape]
+
+
+def against_peers(shape: Shape, session: Session, dtype: str, *, packed: bool = False) -> Case:
+    operands = Operands(shape, dtype)
+    b = operands.weights[0]
+    methods = session.peers.methods(operands.a, b, prepacked=packed)
+    plan = st.plan(**shape.problem(dtype) | ({"b_layout": "nz"} if packed else {}))
+    case = operands.case(
+        operands.ours(packed=packed),
+        *map(operands.theirs, methods),
+        ceilings={FMA: shape.flop} | ({READ: b.nbytes} if shape.m <= FEW_ROWS else {}),
+        targets=_targets(shape, dtype, packed),
+        facts={"b": "[K, N]" if shape.b_layout == "row" else "[N, K]", "tuned": plan.tuned},
+    )
+    if shape.m > FEW_ROWS and shape.flop > _PREVIEW_ABOVE_FLOP:
+        small = Shape(min(shape.m, 256), min(shape.k, 1024), min(shape.n, 512), shape.b_layout)
+        case.preview = against_peers(small, session, dtype, packed=packed)
+    return case
+
+
+def odd_against_even(shape: Shape, _session: Session, dtype: str) -> Case:
+    even = Operands(shape, dtype)
+    larger = Shape(shape.m + 1, shape.k + 1, shape.n + 1, shape.b_layout)
+    odd = Operands(larger, dtype, rotate=shape.m <= FEW_ROWS)
+    return odd.case(odd.ours("odd sizes"), even.ours("even sizes"), targets={"even sizes": 0.9})
+
+
+def two_threads_against_one(shape: Shape, _session: Session, dtype: str) -> Case:
+    operands = Operands(shape, dtype)
+    return operands.case(
+        operands.ours("2 threads", threads=2),
+        operands.ours("1 thread", threads=1),
+        targets={"1 thread": 1.85},
+    )
+
+
+def small_call(session: Session, dtype: str) -> Case:
+    """Mostly overhead, so each library is called as its users call it, with nothing around it."""
+    operands = Operands(Shape(64, 64, 64, "row"), dtype)
+    a, b, peers = operands.a, operands.weights[0], session.peers
+    wide = a.astype(np.float32), b.astype(np.float32)
+
+    def calling(matmul: Callable[..., Any], x: Array, y: Array) -> Callable[[int], Any]:
+        return lambda _turn: matmul(x, y)
+
+    ours = (peers.tensor(a), peers.tensor(b)) if peers.torch else (a, b)
+    contenders = [Contender("slantile", calling(st.matmul, *ours), ours=True)]
+    if peers.torch:
+        x, y = (peers.tensor(each).clone() for each in wide)
+        contenders.append(Contender("torch f32", calling(peers.torch.matmul, x, y)))
+    if peers.numpy:
+        contenders.append(Contender("NumPy f32", calling(np.matmul, *wide)))
+    return operands.case(
+        *contenders,
+        targets={"torch f32": 1.0},
+        facts={"arrays": "torch" if peers.torch else "NumPy"},
+    )
+
+
+def row_for(shape: Shape) -> Row:
+    build = functools.partial(against_peers, shape)
+    return Row(str(shape), build, tuple(DTYPES), default=shape != HEADLINE)
+
+
+def rows() -> Iterator[Row]:
+    yield from map(row_for, _TARGETS)
+    yield Row("64x64x64", small_call, tuple(DTYPES), default=False)
+    for shape in _TARGETS:
+        build = functools.partial(against_peers, shape, packed=True)
+        yield Row(f"{shape}-packed", build, ("bfloat16", "float16"), default=False)
+    for shape in _TARGETS:
+        yield Row(f"{shape}-odd", functools.partial(odd_against_even, shape), default=False)
+    for shape in _TARGETS:
+        if shape.m > FEW_ROWS:
+            build = functools.partial(two_threads_against_one, shape)
+            yield Row(f"{shape}-threads", build, default=False)

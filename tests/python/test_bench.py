@@ -1,0 +1,220 @@
+"""The benchmark's logic, on tiny shapes. Nothing here depends on how fast anything runs."""
+
+import importlib.util
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import slantile as st
+from slantile import _core
+from slantile.bench import ceilings, data, suite, timer
+from slantile.bench.case import BEST_PEER, Case, CeilingTiming, Contender, Result, Timing
+from slantile.bench.peers import LIBRARIES, Peers
+from slantile.bench.suites import dot, growth, masked, matmul, orders, plans
+from slantile.cli import main
+
+BRIEF = ["--seconds", "0", "--rounds", "1", "--peers", "numpy"]
+
+
+@pytest.fixture(autouse=True)
+def _small_buffers(monkeypatch):
+    monkeypatch.setattr(ceilings, "READ_BYTES", 2**20)
+    monkeypatch.setattr(matmul, "ROTATED_BYTES", 2**15)
+    monkeypatch.setattr(timer, "_SAMPLE_SECONDS", 0)
+
+
+@pytest.fixture(scope="module")
+def session():
+    return suite.Session(timer.Timer(0, 1), Peers(LIBRARIES, st.get_num_threads()))
+
+
+def test_ceilings_are_measured_on_every_instruction_set(isa):
+    assert 0 < _core.measure_fma_rate(0.001) < math.inf
+    assert 0 < _core.ReadProbe(2**20).measure() < math.inf
+
+
+def test_ceilings_refuse_bad_arguments():
+    for seconds in (0, math.nan, 1e9):
+        with pytest.raises(ValueError, match="seconds is"):
+            _core.measure_fma_rate(seconds)
+    for size in (-1, 2**63 - 1):
+        with pytest.raises(ValueError, match="bytes is"):
+            _core.ReadProbe(size)
+
+
+@pytest.mark.parametrize("dtype", data.DTYPES)
+def test_the_check_allows_one_rounding_and_no_more(dtype):
+    a, b = data.normal((70, 300), dtype, 1), data.normal((300, 500), dtype, 2)
+    exact = a.astype(float) @ b.astype(float)
+    assert data.product_error(exact.astype(a.dtype), a, b) <= 1
+    off = 1 + max(2 * float(np.spacing(a.dtype.type(1))), 1e-4)
+    assert data.product_error((exact * off).astype(a.dtype), a, b) > 1
+    assert data.product_error(exact[:-1].astype(a.dtype), a, b) > 1
+    exact[-1, -1] = np.nan
+    assert data.product_error(exact.astype(a.dtype), a, b) > 1
+
+
+def test_few_rows_rotate_through_different_weights():
+    weights = matmul.Operands(matmul.Shape(16, 32, 48), "bfloat16").weights
+    assert sum(b.nbytes for b in weights) > matmul.ROTATED_BYTES
+    assert len({b.tobytes() for b in weights}) == len(weights)
+
+
+def test_ratios_use_medians_and_the_fastest_peer():
+    result = Result(
+        [
+            Timing("ours", True, 8e9, 0.5, [2, 100, 1]),
+            Timing("slow", False, 8e9, 0.5, [8]),
+            Timing("inexact", False, 8e9, 7, [3]),
+        ],
+        "GFLOP/s",
+        [CeilingTiming("limit", "GB/s", 1e9, [1e9, 2e9, 0.1e9])],
+        {BEST_PEER: 1.6, "slow": 4, "absent": 1},
+    )
+    assert result.ratios == pytest.approx({"slow": 4, "inexact": 1.5, BEST_PEER: 1.5, "limit": 0.5})
+    assert result.verdicts == {BEST_PEER: False, "slow": True}
+    assert not result.failures
+
+
+def test_contenders_take_turns_and_hopeless_peers_are_left_out(monkeypatch):
+    clock, calls = [0.0], []
+    monkeypatch.setattr(timer.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(timer, "_wait_for_idle_workers", lambda: None)
+
+    def case(work):
+        def contender(name, seconds):
+            def run(_turn):
+                clock[0] += seconds * work
+                calls.append((name, work))
+
+            return Contender(name, run, ours=name == "ours")
+
+        costs = {"ours": 0.1, "close": 0.2, "slow": 1, "hopeless": 100}
+        return Case([contender(*each) for each in costs.items()], lambda *_: 0, work)
+
+    full = case(1)
+    full.preview = case(0.001)
+    result = timer.Timer(0, 2).time(full)
+    at_full_size = [name for name, work in calls if work == 1]
+    assert at_full_size == ["ours", "close", "slow", "ours", "close", "close", "ours"]
+    assert ["timed once" in each.note for each in result.timings] == [False, False, True, True]
+    assert result.ratios == pytest.approx({"close": 2, "slow": 10, "hopeless": 1000, BEST_PEER: 2})
+
+
+def check_everyone_is_right(session, build, dtype="bfloat16"):
+    result = suite.Row("tiny", build).measure(session, dtype)
+    assert len(result.timings) > 1
+    assert [each.name for each in result.timings if not each.right] == []
+    assert not result.failures
+    return result
+
+
+@pytest.mark.parametrize("dtype", data.DTYPES)
+@pytest.mark.parametrize("shape", [matmul.Shape(3, 40, 56), matmul.Shape(19, 40, 56, "row")])
+def test_every_matmul_peer_computes_the_product(session, shape, dtype):
+    check_everyone_is_right(
+        session, lambda *args: matmul.against_peers(shape, *args, packed=True), dtype
+    )
+
+
+DENSE, BATCH = matmul.Shape(20, 32, 48), masked.Shape(5, 9, 32, 48)
+ROWS = {
+    "odd": lambda *args: matmul.odd_against_even(DENSE, *args),
+    "threads": lambda *args: matmul.two_threads_against_one(DENSE, *args),
+    "small": matmul.small_call,
+    "bmm": lambda *args: masked.against_peers(BATCH, *args, grouped=False),
+    "grouped": lambda *args: masked.against_peers(BATCH, *args, grouped=True),
+    "long": lambda *args: masked.one_long_entry(BATCH, *args, grouped=False),
+    "dot": lambda session, _dtype: dot.against_peers(1000, session, "float32"),
+    "orders": lambda *args: orders.each_order(DENSE, 16, *args),
+    "entries": lambda *args: growth.more_entries("grouped_matmul", BATCH, *args),
+}
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_every_kind_of_row_runs(session, name):
+    check_everyone_is_right(session, ROWS[name])
+
+
+def test_scratch_beyond_the_bound_fails(session, monkeypatch):
+    monkeypatch.setattr(growth, "SCRATCH_BYTES", 1)
+    result = growth.more_rows(matmul.Shape(20, 256, 256), session, "bfloat16")
+    assert "more than the bound" in result.failures[0]
+
+
+def test_plans_leave_the_cache_alone(session, monkeypatch, tmp_path):
+    monkeypatch.setenv("SLANTILE_CACHE_DIR", str(tmp_path))
+    result = check_everyone_is_right(
+        session, lambda *args: plans.untuned_against_tuned(DENSE, *args)
+    )
+    assert plans.summary([result])["same bits"]
+    assert st.info()["cache_dir"] == str(tmp_path)
+    assert not list(tmp_path.iterdir())
+    assert not st.plan(**DENSE.problem("bfloat16")).tuned
+
+
+def test_the_command_runs_with_no_optional_package():
+    script = (
+        "import sys; sys.modules.update(torch=None, matplotlib=None)\n"
+        "from slantile.cli import main\n"
+        "sys.exit(main('bench --shape 20x32x48 --seconds 0 --rounds 2 --json'.split()))"
+    )
+    environment = os.environ | {"PYTHONPATH": str(Path(st.__file__).parents[1])}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, check=True
+    )
+    output = json.loads(done.stdout)
+    (row,) = output["suites"]["matmul"]["rows"]
+    assert "torch" not in output["peers"]
+    assert row["row"] == "20x32x48 bf16"
+    assert len(row["contenders"][0]["samples"]) == len(row["ceilings"][0]["samples"]) == 2
+
+
+def test_a_wrong_result_fails_the_command(monkeypatch, capsys):
+    right = st.matmul
+    monkeypatch.setattr(st, "matmul", lambda a, b, plan: right(a[:, 1:], b[1:]))
+    assert main(["bench", "--shape", "2x32x48", *BRIEF]) == 1
+    output = capsys.readouterr()
+    assert "WRONG" in output.out
+    assert "2x32x48 bf16: slantile is wrong" in output.err
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("matplotlib"), reason="needs matplotlib")
+def test_the_plot_is_written(tmp_path):
+    picture = tmp_path / "speed.png"
+    assert main(["bench", "--shape", "2x32x48", "--plot", str(picture), *BRIEF]) == 0
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_rows_are_chosen_by_name_and_type(capsys):
+    assert main(["bench", "--list", "--rows", "1x*6", "64x64x64", "--dtype", "f16"]) == 0
+    assert capsys.readouterr().out == "matmul 1x4096x14336 f16\nmatmul 64x64x64 f16\n"
+    assert main(["bench", "--list", "--full"]) == 0
+    names = capsys.readouterr().out.splitlines()
+    assert {name.split()[0] for name in names} == set(suite.SUITES)
+    assert len(set(names)) == len(names)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("gemm", "no suite 'gemm'"),
+        ("--rows 7x7x7", "matches '7x7x7'"),
+        ("plans --dtype f16", "none of these rows"),
+        ("--seconds nan", "--seconds is nan"),
+        ("--threads 5000", "thread count is 5000"),
+        ("--shape 9999999x9999999x9", "more than this machine has"),
+        ("--plot speed.txt", "expected a picture"),
+    ],
+)
+def test_bad_options_are_refused_before_any_work(arguments, message, capsys):
+    assert main(["bench", *arguments.split()]) == 1
+    output = capsys.readouterr()
+    assert message in output.err
+    assert not output.out
