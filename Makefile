@@ -1,0 +1,161 @@
+# make run        install into .venv and run a short benchmark
+# make test       all suites; the slow ones run a seeded subset
+# make test-full  all suites at larger scales, and also clang and AArch64
+# make lint       formatters, linters and the type checker
+# docs/testing.md describes the suites and these settings.
+
+PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# The tests' Python environment. Any other than this one is used as it is.
+VENV ?= build/venv
+
+NATIVE_SCALE ?= 1
+SANITIZER_SCALE ?= 0.25
+QEMU_SCALE ?= 0.1
+BOCHS_SCALE ?= 0.1
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+MAKEFLAGS += --no-print-directory
+
+.PHONY: run test test-full lint clean configure release static \
+  test-native test-python test-sanitizers test-symbols test-nehalem test-haswell test-bochs \
+  test-clang test-aarch64 lint-format lint-python lint-tidy
+
+run: .venv/installed
+	.venv/bin/slantile bench --quick
+
+test: test-native test-python test-sanitizers
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(MAKE) -j$(JOBS) --output-sync=target test-bochs test-symbols test-nehalem test-haswell
+else
+	@echo "SKIPPED the emulated x86-64 runs: they need an x86-64 Linux host"
+endif
+
+test-full:
+	$(MAKE) test NATIVE_SCALE=5 SANITIZER_SCALE=0.99 QEMU_SCALE=0.99 BOCHS_SCALE=0.99
+	$(MAKE) test-clang test-aarch64
+
+lint: lint-format lint-python lint-tidy
+
+clean:
+	rm -rf build .venv python/slantile/*.so
+
+# ---- Environments
+
+# Where CMake and Ninja are missing, pip brings them for the build.
+.venv/installed: pyproject.toml CMakeLists.txt $(shell find include src python -type f -not -name '*.pyc' -not -name '*.so')
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --disable-pip-version-check .
+	touch $@
+
+# Everything that pyproject.toml can ask for. The tests import the package from python/.
+define list_requirements
+import tomllib
+file = tomllib.load(open("pyproject.toml", "rb"))
+project = file["project"]
+extras = sum(project["optional-dependencies"].values(), [])
+for name in file["build-system"]["requires"] + project["dependencies"] + extras:
+    if not name.startswith("slantile["):
+        print(name)
+endef
+export list_requirements
+
+build/venv/installed: pyproject.toml
+	$(PYTHON) -m venv build/venv
+	build/venv/bin/python -c "$$list_requirements" > build/venv/requirements.txt
+	build/venv/bin/pip install --quiet --disable-pip-version-check --no-compile \
+	  -r build/venv/requirements.txt $(call missing,cmake ninja)
+	touch $@
+
+environment := $(if $(filter build/venv,$(VENV)),build/venv/installed)
+
+# ---- Optional tools
+
+googletest := $(shell echo | $(CXX) -x c++ -include gtest/gtest.h -E - >/dev/null 2>&1 && echo ON || echo OFF)
+is_present = $(if $(filter googletest,$(1)),$(filter ON,$(googletest)),$(shell command -v $(1)))
+missing = $(strip $(foreach tool,$(1),$(if $(call is_present,$(tool)),,$(tool))))
+
+# $(call with,TOOLS,COMMAND) runs the command. Without the tools it is skipped, or fails in CI.
+with = $(if $(call missing,$(1)),@echo "SKIPPED $@: it needs $(call missing,$(1))"; test "$(CI)" != true,$(2))
+
+# ---- Builds. The C++ tests, the emulated runs, the extension and clang-tidy share build/release.
+
+# $(call cmake,NAME,OPTIONS) configures build/NAME.
+cmake = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DSLANTILE_TESTS=$(googletest) \
+  -DSLANTILE_WERROR=$(if $(filter true,$(CI)),ON,OFF) $(2)
+ninja = cmake --build build/$(1) -j$(JOBS) $(if $(2),--target $(2))
+
+configure: $(environment)
+	$(call cmake,release,-DSLANTILE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
+	  -DSLANTILE_EXAMPLES=$(if $(wildcard examples/CMakeLists.txt),ON,OFF))
+
+release: configure
+	$(call ninja,release)
+
+static: configure
+	$(call with,googletest,$(call ninja,release,slantile_tests_static))
+
+# ---- Suites
+
+tests := tests/cpp/slantile_tests
+brief := --gtest_brief=1
+# Child processes would leave a user-mode emulator.
+emulated := $(tests)_static $(brief) --gtest_filter=-*Process*
+
+test-native: release
+	$(call with,googletest,SLANTILE_TEST_SCALE=$(NATIVE_SCALE) build/release/$(tests) $(brief))
+
+test-python: release
+	PYTHONPATH=$(CURDIR)/python $(VENV)/bin/python -m pytest -q
+
+sanitize := -DSLANTILE_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-Og -g1"
+test-sanitizers: $(environment)
+	$(call with,googletest,$(call cmake,sanitize,$(sanitize)) && $(call ninja,sanitize) && \
+	  SLANTILE_TEST_SCALE=$(SANITIZER_SCALE) build/sanitize/$(tests) $(brief))
+
+test-symbols: static
+	$(call with,googletest,tests/emulated/check_symbols.sh build/release)
+
+# $(call qemu,CPU,ISA). Naming the set makes it an error if the CPU turns out to lack it.
+qemu = $(call with,googletest qemu-x86_64,SLANTILE_TEST_SCALE=$(QEMU_SCALE) SLANTILE_TEST_ISAS=$(2) \
+  OMP_WAIT_POLICY=passive qemu-x86_64 -cpu $(1),check=off build/release/$(emulated))
+
+test-nehalem: static
+	$(call qemu,Nehalem,portable)
+
+test-haswell: static
+	$(call qemu,Haswell,avx2)
+
+BOCHS_ISAS ?= avx512
+test-bochs: static
+	$(call with,googletest bochs-bin cpio lz4 apt-get,SLANTILE_TEST_SCALE=$(BOCHS_SCALE) \
+	  SLANTILE_TEST_ISAS=$(BOCHS_ISAS) OMP_WAIT_POLICY=passive \
+	  $(PYTHON) tests/emulated/bochs.py --timeout 3600 build/release/$(emulated))
+
+test-clang: $(environment)
+	$(call with,googletest clang++,$(call cmake,clang,-DCMAKE_CXX_COMPILER=clang++) && \
+	  $(call ninja,clang) && build/clang/$(tests) $(brief))
+
+aarch64 := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DSLANTILE_GTEST_SOURCE=/usr/src/googletest/googletest
+test-aarch64: $(environment)
+	$(call with,googletest aarch64-linux-gnu-g++ qemu-aarch64,$(call cmake,aarch64,$(aarch64)) && \
+	  $(call ninja,aarch64,slantile_tests_static) && SLANTILE_TEST_SCALE=0.25 \
+	  OMP_WAIT_POLICY=passive qemu-aarch64 build/aarch64/$(emulated))
+
+# ---- Lint
+
+code := $(shell find $(wildcard include src python tests bench examples) \
+  -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+
+lint-format:
+	$(call with,clang-format,@clang-format --dry-run --Werror $(code))
+
+lint-python: $(environment)
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+lint-tidy: configure
+	$(call with,googletest clang-tidy,@printf '%s\n' $(filter %.cpp,$(code)) | \
+	  xargs -P$(JOBS) -n1 clang-tidy --quiet -p build/release --extra-arg=-fno-caret-diagnostics)
