@@ -22,7 +22,7 @@ MAKEFLAGS += --no-print-directory
   test-clang test-aarch64 lint-format lint-python lint-tidy
 
 run: .venv/installed
-	.venv/bin/slantile bench --quick
+	.venv/bin/slantile bench
 
 test: test-native test-python test-sanitizers
 ifeq ($(shell uname -sm),Linux x86_64)
