@@ -17,6 +17,7 @@ add_library(slantile STATIC
   ops/overlap.cpp
   ops/pack.cpp
   ops/planning.cpp
+  ops/product_checks.cpp
   ops/quant_checks.cpp
   ops/rehearsal.cpp
   ops/runtime.cpp

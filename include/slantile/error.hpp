@@ -12,6 +12,7 @@ class Error : public std::runtime_error {
     value,   ///< a bad size, stride or option
     type,    ///< a bad element type
     memory,  ///< an allocation failed
+    device,  ///< no usable GPU, or a call to CUDA failed; queued work may have written
   };
 
   Error(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}

@@ -21,6 +21,7 @@ enum class Layout : uint8_t { row, col, nz, nz_transposed, strided };
 enum class Kernel : uint8_t {
   tiled,   ///< widens blocks of both operands to f32 and runs the register-tiled microkernel
   stream,  ///< reads `b` in place, for tiles of a few rows; taller tiles run as `tiled`
+  hopper,  ///< CUDA only: TMA and wgmma, on compute capability 9.0
 };
 
 std::string_view name_of(Operator op);

@@ -18,6 +18,7 @@ void translate_error(const std::exception_ptr& exception, void* /*payload*/) {
     PyObject* type = PyExc_ValueError;
     if (error.kind() == Error::Kind::type) type = PyExc_TypeError;
     if (error.kind() == Error::Kind::memory) type = PyExc_MemoryError;
+    if (error.kind() == Error::Kind::device) type = PyExc_RuntimeError;
     PyErr_Format(type, "%s", error.what());  // replaces bytes that are not UTF-8
   }
 }

@@ -8,6 +8,7 @@
 #include "cpu/dispatch.hpp"
 #include "cpu/float_mode.hpp"
 #include "cpu/parallel.hpp"
+#include "ops/product_checks.hpp"
 #include "ops/validate.hpp"
 
 namespace slantile {
@@ -34,14 +35,7 @@ ConstVector blas_vector(std::string_view name, int64_t n, const void* data, int6
 }  // namespace
 
 float dot(const ConstVector& x, const ConstVector& y) {
-  ops::check_operand_type("x", x.dtype);
-  ops::check_operand_type("y", y.dtype);
-  ops::check_view("x", x);
-  ops::check_view("y", y);
-  if (x.size != y.size) {
-    fail_value("x has ", x.size, " elements and y has ", y.size, "; expected the same number");
-  }
-
+  ops::check_dot(x, y);
   const auto kernel = cpu::active_isa().kernels->dot;
   const int64_t length =
       round_up(std::max<int64_t>(ceil_div(x.size, kMostSpans), 1), kShortestSpan);

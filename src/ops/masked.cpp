@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/fail.hpp"
 #include "cpu/float_product.hpp"
 #include "cpu/parallel.hpp"
 #include "format/floats.hpp"
-#include "ops/overlap.hpp"
 #include "ops/planning.hpp"
-#include "ops/validate.hpp"
+#include "ops/product_checks.hpp"
 #include "ops/validity.hpp"
 #include "schedule/waves.hpp"
 
@@ -67,26 +67,11 @@ void write_zeros(const Matrix& out, Range rows, Range cols) {
   }
 }
 
-template <class Byte>
-void check_entries(std::string_view name, const BasicBatch<Byte>& batch, int64_t count) {
-  if (batch.axes().size() != 1) {
-    fail_value(name, " has ", batch.axes().size() + 2, " dimensions; expected 3, or a list");
-  }
-  if (batch.size() != count) fail_value(name, " has ", batch.size(), " entries; expected ", count);
-}
-
 /// The valid part of each entry of a masked batch.
 class ValidParts {
  public:
   ValidParts(const ConstBatch& a, const ConstBatch& b, const MaskedOptions& options)
-      : a_(a), b_(b), options_(options) {
-    if (options.mask && options.lengths)
-      fail_value("both mask and lengths are given; expected one");
-    if (options.mask) check_mask(*options.mask);
-    if (options.lengths) check_lengths("lengths", *options.lengths, a.size());
-    if (options.n_lengths) check_lengths("n_lengths", *options.n_lengths, a.size());
-    if (options.k_lengths) check_lengths("k_lengths", *options.k_lengths, a.size());
-  }
+      : a_(a), b_(b), options_(options) {}
 
   void for_each_run(int64_t entry, FunctionRef<void(Range)> visit) const {
     if (options_.mask) return for_each_masked_run(*options_.mask, entry, visit);
@@ -103,17 +88,6 @@ class ValidParts {
   static int64_t limited(std::string_view name, const std::optional<ConstVector>& lengths,
                          int64_t entry, int64_t whole) {
     return lengths ? length_at(name, *lengths, entry, whole) : whole;
-  }
-
-  void check_mask(const ConstMatrix& mask) const {
-    check_view("mask", mask);
-    for (int64_t entry = 0; entry < std::max<int64_t>(a_.is_strided() ? 1 : a_.size(), 1);
-         ++entry) {
-      const int64_t rows = a_.size() > 0 ? a_[entry].rows : mask.cols;
-      if (mask.rows != a_.size() || mask.cols != rows) {
-        fail_value("mask is ", shape_of(mask), "; expected [", a_.size(), ", ", rows, "]");
-      }
-    }
   }
 
   const ConstBatch& a_;
@@ -144,30 +118,10 @@ void zero_invalid_parts(const Batch& out, const ValidParts& valid) {
 
 void checked_masked_bmm(const ConstBatch& a, const ConstBatch& b, const Batch& out,
                         const MaskedOptions& options) {
-  check_input("a", a);
-  check_input("b", b);
-  check_output("out", out);
+  check_masked_bmm(a, b, out, options);
   const int64_t entries = a.size();
   const bool shares_b = b.axes().empty();
-  check_entries("a", a, entries);
-  if (!shares_b) check_entries("b", b, entries);
-  check_entries("out", out, entries);
-  if (entries > 0) check_type_pair(a.first().dtype, b.first().dtype);
-  const bool uniform = a.is_strided() && b.is_strided() && out.is_strided();
-  for (int64_t entry = 0; entry < (uniform ? smaller(entries, 1) : entries); ++entry) {
-    check_product_shapes(a[entry], b[entry], out[entry], uniform ? -1 : entry);
-  }
   const ValidParts valid(a, b, options);
-  const auto row = [](const std::optional<ConstVector>& v) {
-    return v ? as_row(*v) : ConstMatrix{};
-  };
-  check_no_overlap(out, {{"a", a},
-                         {"b", b},
-                         {"mask", options.mask.value_or(ConstMatrix{})},
-                         {"lengths", row(options.lengths)},
-                         {"n_lengths", row(options.n_lengths)},
-                         {"k_lengths", row(options.k_lengths)}});
-
   multiply_runs(Operator::masked_bmm, {a, b, out, {}, options.alpha, options.beta}, options.plan,
                 [&](AddRun add) {
                   for (int64_t entry = 0; entry < entries; ++entry) {
@@ -185,17 +139,8 @@ void checked_grouped_matmul(const ConstMatrix& a, const ConstBatch& b, const Con
                             const Matrix& out, const GroupedOptions& options) {
   const ConstBatch all_a = a;
   const Batch all_out = out;
-  check_input("a", all_a);
-  check_input("b", b);
-  check_output("out", all_out);
+  check_grouped_matmul(all_a, b, sizes, all_out);
   const int64_t groups = b.size();
-  check_entries("b", b, groups);
-  if (groups > 0) check_type_pair(a.dtype, b.first().dtype);
-  for (int64_t group = 0; group < (b.is_strided() ? smaller(groups, 1) : groups); ++group) {
-    check_product_shapes(a, b[group], out, b.is_strided() ? -1 : group);
-  }
-  check_lengths("group_sizes", sizes, groups);
-  check_no_overlap(all_out, {{"a", all_a}, {"b", b}, {"group_sizes", as_row(sizes)}});
 
   int64_t end = 0;
   multiply_runs(Operator::grouped_matmul, {all_a, b, all_out}, options.plan, [&](AddRun add) {

@@ -71,7 +71,7 @@ Plan checked_plan(Plan plan, const Setting& setting) {
   check("group", plan.group, 1);
   check("threads", plan.threads, 1);
   if (plan.order > TileOrder::diagonal) fail_value("plan.order is not a TileOrder");
-  if (plan.kernel > Kernel::stream) fail_value("plan.kernel is not a Kernel");
+  if (plan.kernel > Kernel::stream) fail_value("plan.kernel is not a Kernel of the CPU");
   plan.threads = std::min(plan.threads, setting.threads);
   plan.scratch_bytes = cpu::scratch_bytes(plan, setting.shape());
   if (plan.scratch_bytes > cpu::kScratchLimit) {

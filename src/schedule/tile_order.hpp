@@ -3,12 +3,22 @@
 #pragma once
 
 #include <cstdint>
-#include <numeric>
 
 #include "base/math.hpp"
 #include "slantile/tile_order.hpp"
 
 namespace slantile {
+
+/// std::lcm, whose built-ins device code cannot call.
+constexpr int64_t least_multiple(int64_t x, int64_t y) {
+  int64_t divisor = x;
+  for (int64_t rest = y; rest != 0;) {
+    const int64_t next = divisor % rest;
+    divisor = rest;
+    rest = next;
+  }
+  return x / divisor * y;
+}
 
 struct TilePosition {
   int64_t row;
@@ -39,7 +49,7 @@ struct TileGrid {
     const int64_t i = in_band - height * (leftwards ? cols - left - width : left);
 
     if (order == TileOrder::panel) return {top + i / width, left + i % width};
-    return {top + i % height, left + (i + i / std::lcm(height, width)) % width};
+    return {top + i % height, left + (i + i / least_multiple(height, width)) % width};
   }
 };
 

@@ -1,0 +1,28 @@
+// The checks of the products' arguments, for every back end. None reads an element.
+#pragma once
+
+#include "base/function_ref.hpp"
+#include "slantile/masked.hpp"
+#include "slantile/matmul.hpp"
+
+namespace slantile::ops {
+
+/// Each input has as many entries as `out`, or no axes if one matrix serves them all.
+using MultiplyBatches =
+    FunctionRef<void(const ConstBatch& a, const ConstBatch& b, const Batch& out)>;
+
+/// Checks the arguments of `matmul` and, unless `out` is empty, passes them on in their simplest
+/// form.
+void with_matmul_operands(const ConstBatch& a, const ConstBatch& b, const Batch& out,
+                          const MatmulOptions& options, MultiplyBatches multiply);
+
+void check_masked_bmm(const ConstBatch& a, const ConstBatch& b, const Batch& out,
+                      const MaskedOptions& options);
+
+/// `a` and `out` are single matrices.
+void check_grouped_matmul(const ConstBatch& a, const ConstBatch& b, const ConstVector& sizes,
+                          const Batch& out);
+
+void check_dot(const ConstVector& x, const ConstVector& y);
+
+}  // namespace slantile::ops
