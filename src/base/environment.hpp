@@ -6,12 +6,21 @@
 #include <optional>
 #include <string_view>
 
+#include "base/fail.hpp"
+
 namespace slantile {
 
 /// The value of an environment variable; empty if it is not set.
 inline std::string_view environment(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr ? value : "";
+}
+
+/// A variable that is 0 or 1, and 0 if it is not set.
+inline bool is_switched_on(const char* name) {
+  const std::string_view value = environment(name);
+  if (value.empty() || value == "0" || value == "1") return value == "1";
+  fail_value(name, " is '", value, "'; expected 0 or 1");
 }
 
 /// The decimal integer that is the whole of `text`.

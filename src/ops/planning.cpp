@@ -33,24 +33,11 @@ struct Setting {
 };
 
 struct HashSetting {
-  size_t operator()(const Setting& setting) const {
-    const Problem& p = setting.problem;
-    size_t hash = 0;
-    for (const int64_t size : {p.m, p.k, p.n, p.batch}) {
-      hash = hash * 1000003 + static_cast<size_t>(size);
-    }
-    return hash;
-  }
+  size_t operator()(const Setting& setting) const { return HashProblem{}(setting.problem); }
 };
 
 Setting checked_setting(const Problem& problem) {
-  check_size("m", problem.m);
-  check_size("k", problem.k);
-  check_size("n", problem.n);
-  check_size("batch", problem.batch);
-  check_operand_type("dtype", problem.dtype);
-  check_operand_type("b_dtype", problem.b_dtype.value_or(problem.dtype));
-  check_type_pair(problem.dtype, problem.b_dtype.value_or(problem.dtype));
+  check_problem(problem);
   return {problem, &cpu::active_isa(), cpu::thread_count()};
 }
 
@@ -84,14 +71,11 @@ Plan checked_plan(Plan plan, const Setting& setting) {
 uint64_t bucket_of(int64_t size) { return std::bit_ceil(static_cast<uint64_t>(size)); }
 
 std::string cache_key(const Setting& setting) {
-  const Problem& p = setting.problem;
   const cpu::Machine& machine = cpu::machine();
-  return concat("slantile ", SLANTILE_VERSION, " | ", machine.name, " ", setting.isa->name,
-                " caches=", machine.l1_bytes, ",", machine.l2_bytes, ",", machine.l3_bytes,
-                " threads=", setting.threads, " | ", name_of(p.op), " a=", name_of(p.dtype), ",",
-                name_of(p.a_layout), " b=", name_of(p.b_dtype.value_or(p.dtype)), ",",
-                name_of(p.b_layout), " batch<=", bucket_of(p.batch), " m<=", bucket_of(p.m),
-                " k=", p.k, " n=", p.n);
+  return ops::cache_key(
+      concat(machine.name, " ", setting.isa->name, " caches=", machine.l1_bytes, ",",
+             machine.l2_bytes, ",", machine.l3_bytes, " threads=", setting.threads),
+      setting.problem);
 }
 
 std::optional<Plan> tuned_plan(const Setting& setting) {
@@ -125,12 +109,6 @@ Plan tune_and_store(const Setting& setting, const std::function<void(const Trial
   return best;
 }
 
-bool autotuning() {
-  const std::string_view value = environment("SLANTILE_AUTOTUNE");
-  if (value.empty() || value == "0" || value == "1") return value == "1";
-  fail_value("SLANTILE_AUTOTUNE is '", value, "'; expected 0 or 1");
-}
-
 Plan first_plan(const Setting& setting) {
   const bool tunes = autotuning();
   if (const std::optional<Plan> tuned = tuned_plan(setting)) return *tuned;
@@ -144,6 +122,25 @@ Plan first_plan(const Setting& setting) {
 }
 
 }  // namespace
+
+void check_problem(const Problem& problem) {
+  check_size("m", problem.m);
+  check_size("k", problem.k);
+  check_size("n", problem.n);
+  check_size("batch", problem.batch);
+  check_operand_type("dtype", problem.dtype);
+  check_operand_type("b_dtype", problem.b_dtype.value_or(problem.dtype));
+  check_type_pair(problem.dtype, problem.b_dtype.value_or(problem.dtype));
+}
+
+std::string cache_key(std::string_view hardware, const Problem& p) {
+  return concat("slantile ", SLANTILE_VERSION, " | ", hardware, " | ", name_of(p.op),
+                " a=", name_of(p.dtype), ",", name_of(p.a_layout),
+                " b=", name_of(p.b_dtype.value_or(p.dtype)), ",", name_of(p.b_layout),
+                " batch<=", bucket_of(p.batch), " m<=", bucket_of(p.m), " k=", p.k, " n=", p.n);
+}
+
+bool autotuning() { return is_switched_on("SLANTILE_AUTOTUNE"); }
 
 Layout layout_of(const ConstMatrix& matrix) {
   if (matrix.blocked == Blocked::cols) return Layout::nz;

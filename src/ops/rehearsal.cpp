@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <tuple>
 
 #include "base/fail.hpp"
 #include "base/math.hpp"
@@ -79,18 +80,23 @@ void fill(std::byte* data, int64_t bytes, DType dtype) {
 
 }  // namespace
 
-Rehearsal::Stack::Stack(DType dtype, Layout layout, int64_t rows, int64_t cols, int64_t count) {
+std::pair<Matrix, int64_t> laid_out(DType dtype, Layout layout, int64_t rows, int64_t cols) {
   const bool by_columns = layout == Layout::col || layout == Layout::nz_transposed;
   if (by_columns) std::swap(rows, cols);
   const bool blocked = layout == Layout::nz || layout == Layout::nz_transposed;
   const int64_t step = layout == Layout::strided ? 2 : 1;
-  stride = blocked ? nz_bytes(dtype, rows, cols) : rows * cols * step * size_of(dtype);
+  Matrix view = blocked ? Matrix::nz(nullptr, dtype, rows, cols)
+                        : Matrix::row_major(nullptr, dtype, rows, cols, cols * step);
+  view.col_stride *= step;
+  return {by_columns ? view.transposed() : view,
+          blocked ? nz_bytes(dtype, rows, cols) : rows * cols * step * size_of(dtype)};
+}
+
+Rehearsal::Stack::Stack(DType dtype, Layout layout, int64_t rows, int64_t cols, int64_t count) {
+  std::tie(first, stride) = laid_out(dtype, layout, rows, cols);
   memory = allocate(stride * count);
   fill(memory.get(), stride * count, dtype);
-  first = blocked ? Matrix::nz(memory.get(), dtype, rows, cols)
-                  : Matrix::row_major(memory.get(), dtype, rows, cols, cols * step);
-  first.col_stride *= step;
-  if (by_columns) first = first.transposed();
+  first.data = memory.get();
 }
 
 bool Rehearsal::fits(const Problem& problem) { return bytes_of(shortened(problem)) <= kMostBytes; }

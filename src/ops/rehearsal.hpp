@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "base/buffer.hpp"
@@ -8,6 +9,9 @@
 #include "slantile/view.hpp"
 
 namespace slantile::ops {
+
+/// A matrix in this layout, without an address, and the bytes that it takes.
+std::pair<Matrix, int64_t> laid_out(DType dtype, Layout layout, int64_t rows, int64_t cols);
 
 /// A problem on operands of its own, so that tuning never touches a caller's arrays.
 class Rehearsal {
