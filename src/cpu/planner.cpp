@@ -14,6 +14,7 @@ namespace {
 // Costs, in the time of one vector FMA.
 constexpr double kPackCost = 1.2;       // for each element packed
 constexpr double kRowStartCost = 60.0;  // for each row of a row-major `b` that a tile enters
+constexpr double kStreamRowStartCost = 500.0;
 constexpr double kTileCost = 2000.0;
 constexpr double kLeastWorkPerThread = 40000.0;
 // Cores are never equally fast. The slowest lags by a share of its work if tiles are few, and by a
@@ -164,8 +165,9 @@ class Planner {
     const auto height = static_cast<double>(rows);
     const auto width = static_cast<double>(cols);
     const double lanes = static_cast<double>(shape_.panel_cols) / 2;
+    const double row_start = rows <= shape_.stream_rows ? kStreamRowStartCost : kRowStartCost;
     const double each_k = height * width / lanes + kPackCost * (height + width) +
-                          (problem_.b_layout == Layout::row ? kRowStartCost : 0.0);
+                          (problem_.b_layout == Layout::row ? row_start : 0.0);
     return kTileCost + each_k * static_cast<double>(problem_.k);
   }
 

@@ -26,7 +26,13 @@ SLANTILE_LOCAL void accumulate_column(const float* a, typename V::Vec b,
 
 // --- `b` with contiguous columns, as a linear layer's weight has: transposed in registers.
 
-inline constexpr int64_t kChains = 2;
+/// Chains of FMAs that run side by side: enough to take 32 bytes in the latency of one. More would
+/// read more streams than the hardware prefetches.
+template <class V, class Format>
+inline constexpr int64_t kChainsFor = ceil_div(32, V::kLanes* Format::kSize);
+
+/// Short enough that the lines are still in L1 when their turn comes.
+inline constexpr int64_t kBytesAhead = 256;
 inline constexpr int64_t kBlocksPerPass = 64;
 
 /// One vector of columns over one block of K.
@@ -37,10 +43,8 @@ struct Chain {
   typename V::Vec* sums;  ///< one for each row
 };
 
-/// Independent chains side by side, to cover the latency of an FMA.
-template <class V, class Format, int kRows>
-static void run_chains(const Chain<V> (&chains)[kChains], int64_t depth, int64_t stride,
-                       int64_t ahead) {
+template <class V, class Format, int kRows, int64_t kChains>
+static void run_chains(const Chain<V> (&chains)[kChains], int64_t depth, int64_t stride) {
   constexpr int64_t kRun = V::kRunBytes / Format::kSize;
   constexpr int64_t kRunsPerLine = kCacheLine / V::kRunBytes;
   constexpr int64_t kPrefetchesPerRun = V::kLanes / kRunsPerLine;
@@ -54,7 +58,7 @@ static void run_chains(const Chain<V> (&chains)[kChains], int64_t depth, int64_t
   int64_t k = 0;
   SLANTILE_NO_UNROLL
   for (; k + kRun <= depth; k += kRun) {
-    const int64_t turn = k / kRun % kRunsPerLine * kPrefetchesPerRun * stride + ahead;
+    const int64_t turn = k / kRun % kRunsPerLine * kPrefetchesPerRun * stride + kBytesAhead;
     SLANTILE_UNROLL
     for (int64_t c = 0; c < kChains; ++c) {
       const std::byte* b = chains[c].b + k * Format::kSize;
@@ -81,46 +85,53 @@ static void run_chains(const Chain<V> (&chains)[kChains], int64_t depth, int64_t
   }
 }
 
-/// kChains vectors of columns from `col` on, over up to kBlocksPerPass blocks from `k` on.
-template <class V, class Format, int kRows>
-static void stream_column_group(const StreamProduct& product, int64_t col, int64_t k) {
+/// Up to kBlocksPerPass blocks of K from `k` on, for the columns col[c] + lane * spacing.
+template <class V, class Format, int kRows, int64_t kChains>
+static void stream_column_group(const StreamProduct& product, const int64_t (&col)[kChains],
+                                int64_t spacing, int64_t k) {
   const int64_t stride = product.b.col_stride;
   const int64_t depth = smaller(product.b.rows - k, kBlocksPerPass * kSumBlock);
   const int64_t whole = depth / kSumBlock;
   const int64_t blocks = ceil_div(depth, kSumBlock);
-  // Long columns are prefetched along their length, short ones a whole group ahead.
-  const int64_t ahead = depth * Format::kSize > 2048 ? 256 : kChains * V::kLanes * stride;
+  // Columns a whole number of pages apart share their cache sets, and one vector of them already
+  // fills all the ways. So each chain then runs a block ahead of the last.
+  const int64_t skew = stride % 4096 == 0 ? 1 : 0;
 
   typename V::Vec sums[kChains][kBlocksPerPass][kRows];
   for (int64_t turn = 0; turn < blocks; ++turn) {
     Chain<V> chains[kChains];
     for (int64_t c = 0; c < kChains; ++c) {
-      // Each chain runs a block ahead of the last: columns a power of two apart share their cache
-      // sets, and one vector of them already fills all the ways.
-      const int64_t block = turn >= whole ? turn : turn + c < whole ? turn + c : turn + c - whole;
+      const int64_t block = turn < whole ? (turn + c * skew) % whole : turn;
       const int64_t at = k + block * kSumBlock;
       chains[c] = {packed_block(product, at),
-                   product.b.data + ((col + c * V::kLanes) * stride + at * Format::kSize),
-                   sums[c][block]};
+                   product.b.data + (col[c] * stride + at * Format::kSize), sums[c][block]};
     }
-    run_chains<V, Format, kRows>(chains, turn < whole ? kSumBlock : depth % kSumBlock, stride,
-                                 ahead);
+    run_chains<V, Format, kRows>(chains, turn < whole ? kSumBlock : depth % kSumBlock,
+                                 spacing * stride);
   }
-  for (int64_t block = 0; block < blocks; ++block) {
+  const bool first = product.first && k == 0;
+  for (int64_t c = 0; c < kChains; ++c) {
     for (int64_t row = 0; row < kRows; ++row) {
-      for (int64_t c = 0; c < kChains; ++c) {
-        add_block_sum<V>(sums_row(product, row) + col + c * V::kLanes, sums[c][block][row],
-                         product.first && k + block == 0);
-      }
+      auto* totals = reinterpret_cast<std::byte*>(sums_row(product, row) + col[c]);
+      auto total = sums[c][0][row];
+      if (!first) total = V::add(gather<V>(F32{}, totals, spacing * F32::kSize, V::kLanes), total);
+      for (int64_t block = 1; block < blocks; ++block) total = V::add(total, sums[c][block][row]);
+      scatter<V>(F32{}, totals, spacing * F32::kSize, V::kLanes, total);
     }
   }
 }
 
+/// Each lane takes its own run of adjacent columns, one after another. However short the columns
+/// are, it then reads one long sequential stream.
 template <class V, class Format, int kRows>
 static void stream_columns(const StreamProduct& product) {
-  for (int64_t col = 0; col < product.b.cols; col += kChains * V::kLanes) {
+  constexpr int64_t kChains = kChainsFor<V, Format>;
+  const int64_t spacing = product.b.cols / (kChains * V::kLanes);
+  for (int64_t turn = 0; turn < spacing; ++turn) {
+    int64_t col[kChains];
+    for (int64_t c = 0; c < kChains; ++c) col[c] = c * V::kLanes * spacing + (turn + c) % spacing;
     for (int64_t k = 0; k < product.b.rows; k += kBlocksPerPass * kSumBlock) {
-      stream_column_group<V, Format, kRows>(product, col, k);
+      stream_column_group<V, Format, kRows>(product, col, spacing, k);
     }
   }
 }
@@ -167,11 +178,13 @@ static void stream_rows(const StreamProduct& product) {
   // a few rows at a time sweep a wide strip, and the chains wait in L1 between sweeps.
   const int64_t strip_cols = blocked ? 2 * kStreamCols : kPartialCols;
   const int64_t sweep_rows = blocked ? 16 : 8;
-  const int64_t ahead = blocked ? 1024 : 256;
 
   typename V::Vec partial[kPartialCols / V::kLanes * kRows];
   for (int64_t left = 0; left < b.cols; left += strip_cols) {
     const int64_t cols = smaller(strip_cols, b.cols - left);
+    // A narrow strip is too short a stream for the hardware, so it is fetched a whole sweep ahead.
+    const int64_t width = cols * Format::kSize;
+    const int64_t bytes_ahead = blocked ? 3 * kBytesAhead : width <= 2048 ? width : kBytesAhead;
     for (int64_t top = 0; top < b.rows; top += kSumBlock) {
       const int64_t depth = smaller(kSumBlock, b.rows - top);
       const float* a = packed_block(product, top);
@@ -179,6 +192,9 @@ static void stream_rows(const StreamProduct& product) {
         for (int64_t col = 0; col < cols; col += kCols) {
           const int64_t offset =
               (top + k) * b.row_stride + (left + col) / kBlockWidth * block_stride;
+          // Near the end of a sweep, the lines to fetch are at the start of the next.
+          const bool wraps = !blocked && (cols - col) * Format::kSize <= bytes_ahead;
+          const int64_t ahead = bytes_ahead + (wraps ? sweep_rows * b.row_stride - width : 0);
           continue_chains<V, Format, kRows, kVectors>(
               a + k, b.data + offset, b.row_stride, block_stride, smaller(sweep_rows, depth - k),
               ahead, k == 0, partial + col / V::kLanes * kRows);
