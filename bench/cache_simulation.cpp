@@ -32,6 +32,10 @@ struct Shape {
   int64_t m;
   int64_t k;
   int64_t n;
+
+  [[nodiscard]] double operand_bytes() const {
+    return static_cast<double>((m + n) * k * kElementBytes);
+  }
 };
 
 /// Fully associative, and evicts the least recently used block.
@@ -134,56 +138,74 @@ Traffic replay(const Machine& machine, const Shape& shape, const Plan& plan, uns
   return traffic;
 }
 
-void print_cell(const Machine& machine, const Shape& shape, TileOrder order, int64_t group) {
+/// Geometric means over the shapes and the seeds.
+void print_cell(const Machine& machine, std::span<const Shape> shapes, TileOrder order,
+                int64_t group) {
   const Plan plan{
       .tile_m = machine.tile_m, .tile_n = machine.tile_n, .order = order, .group = group};
-  Traffic mean;
-  for (unsigned seed = 0; seed < kSeeds; ++seed) {
-    const Traffic traffic = replay(machine, shape, plan, seed);
-    mean.fetched += traffic.fetched / kSeeds;
-    mean.contention += traffic.contention / kSeeds;
+  const double weight = 1 / static_cast<double>(shapes.size() * kSeeds);
+  Traffic mean{1, 1};
+  for (const Shape& shape : shapes) {
+    for (unsigned seed = 0; seed < kSeeds; ++seed) {
+      const Traffic traffic = replay(machine, shape, plan, seed);
+      mean.fetched *= std::pow(traffic.fetched / shape.operand_bytes(), weight);
+      mean.contention *= std::pow(traffic.contention, weight);
+    }
   }
-  std::printf(" %6.0f /%5.1f", mean.fetched / kMiB, mean.contention);
+  std::printf(" %6.2f /%5.1f", mean.fetched, mean.contention);
 }
 
-void print_table(const Machine& machine, const Shape& shape) {
+void print_table(const Machine& machine, std::span<const Shape> shapes) {
   const auto whole = [](int64_t value) { return static_cast<int>(value); };
   const auto root = static_cast<int64_t>(std::ceil(std::sqrt(machine.workers)));
   const std::array<int64_t, 7> groups{2, 4, 6, 8, 12, 16, root};
-  std::printf("\n%s: %d workers, %d MiB, tiles %d x %d; product %d x %d x %d, operands %d MiB\n",
-              machine.name, whole(machine.workers), whole(machine.cache_mib), whole(machine.tile_m),
-              whole(machine.tile_n), whole(shape.m), whole(shape.k), whole(shape.n),
-              whole((shape.m + shape.n) * shape.k * kElementBytes / kMiB));
+  std::printf("\n%s: %d workers, %d MiB, tiles %d x %d\n", machine.name, whole(machine.workers),
+              whole(machine.cache_mib), whole(machine.tile_m), whole(machine.tile_n));
+  for (const Shape& shape : shapes) {
+    std::printf("  %d x %d x %d, operands %.0f MiB\n", whole(shape.m), whole(shape.k),
+                whole(shape.n), shape.operand_bytes() / kMiB);
+  }
   std::printf("%-9s", "group");
   for (const int64_t group : groups) std::printf("%14d", whole(group));
   for (const TileOrder order : {TileOrder::row, TileOrder::panel, TileOrder::diagonal}) {
     std::printf("\n%-9s", std::string(name_of(order)).c_str());
     for (const int64_t group : groups) {
-      print_cell(machine, shape, order, group);
+      print_cell(machine, shapes, order, group);
       if (order == TileOrder::row) break;
     }
   }
   std::puts("");
 }
 
+constexpr std::array kMachines{
+    Machine{"CPU", 20, 32, 512, 512, 256, 0.1},  Machine{"CPU", 32, 32, 512, 512, 256, 0.1},
+    Machine{"CPU", 64, 32, 512, 512, 256, 0.1},  Machine{"CPU", 128, 96, 512, 512, 256, 0.1},
+    Machine{"GPU", 132, 25, 128, 256, 64, 0.02}, Machine{"GPU", 132, 50, 128, 256, 64, 0.02},
+};
+
+// The last two give awkward grids; the others favour groups that are powers of two.
+constexpr std::array kShapes{
+    Shape{2048, 7168, 16384},  Shape{4096, 4096, 4096},  Shape{8192, 8192, 8192},
+    Shape{16384, 4096, 14336}, Shape{5500, 4096, 11008}, Shape{9500, 3584, 18944},
+};
+
 }  // namespace
 }  // namespace slantile
 
-int main() {
-  using slantile::Machine;
-  using slantile::Shape;
-  std::puts("SIMULATION, not a measurement. Each cell: MiB fetched / workers on one panel.");
+int main(int count, char** arguments) {
+  const bool each_shape = count == 2 && std::string_view(arguments[1]) == "--each-shape";
+  if (count > 1 && !each_shape) {
+    std::fputs("usage: bench_cache_simulation [--each-shape]\n", stderr);
+    return 2;
+  }
+  std::puts("SIMULATION, not a measurement. Each cell is a geometric mean of:");
+  std::puts("bytes fetched as a multiple of the operands' size / workers on the same panel.");
   std::puts("The last group is ceil(sqrt(workers)). The row order has no group.");
-  for (const Machine& machine : {
-           Machine{"CPU", 20, 32, 512, 512, 256, 0.1},
-           Machine{"CPU", 64, 32, 512, 512, 256, 0.1},
-           Machine{"CPU", 128, 96, 512, 512, 256, 0.1},
-           Machine{"GPU", 132, 25, 128, 256, 64, 0.02},
-           Machine{"GPU", 132, 50, 128, 256, 64, 0.02},
-       }) {
-    for (const Shape& shape : {Shape{2048, 7168, 16384}, Shape{4096, 4096, 4096},
-                               Shape{8192, 8192, 8192}, Shape{16384, 4096, 14336}}) {
-      slantile::print_table(machine, shape);
+  const std::span shapes(slantile::kShapes);
+  const size_t together = each_shape ? 1 : shapes.size();
+  for (const slantile::Machine& machine : slantile::kMachines) {
+    for (size_t first = 0; first < shapes.size(); first += together) {
+      slantile::print_table(machine, shapes.subspan(first, together));
     }
   }
 }

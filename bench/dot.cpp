@@ -96,9 +96,8 @@ Contender load_peer(const std::string& path) {
 }
 
 /// On huge pages, as NumPy's arrays and the read ceiling's buffer are.
-slantile::Buffer random_values(int64_t count, unsigned seed) {
+slantile::Buffer random_values(int64_t count, std::minstd_rand& random) {
   slantile::Buffer memory = slantile::allocate(count * int64_t{sizeof(float)});
-  std::minstd_rand random(seed);
   std::uniform_real_distribution<float> uniform(-1, 1);
   std::generate_n(reinterpret_cast<float*>(memory.get()), count, [&] { return uniform(random); });
   return memory;
@@ -166,8 +165,9 @@ void run(const std::vector<std::string>& libraries) {
               static_cast<int>(info.threads));
   std::puts("Ratios are slantile's speed over that line's. Errors are shares of sum(|x * y|).");
   const slantile::ReadProbe probe;
-  const slantile::Buffer x = random_values(2 * kLongest, 1);
-  const slantile::Buffer y = random_values(2 * kLongest, 2);
+  std::minstd_rand random;  // one sequence: two with small seeds would be correlated
+  const slantile::Buffer x = random_values(2 * kLongest, random);
+  const slantile::Buffer y = random_values(2 * kLongest, random);
   for (const int64_t increment : {1, 2, -1}) {
     for (const int64_t n : {int64_t{1} << 15, int64_t{1} << 20, kLongest}) {
       const Job job{n, reinterpret_cast<const float*>(x.get()),

@@ -27,6 +27,7 @@ def _small_buffers(monkeypatch):
     monkeypatch.setattr(ceilings, "READ_BYTES", 2**20)
     monkeypatch.setattr(matmul, "ROTATED_BYTES", 2**15)
     monkeypatch.setattr(timer, "_SAMPLE_SECONDS", 0)
+    monkeypatch.setattr(timer, "_OWN_SAMPLE_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +81,9 @@ def test_ratios_use_medians_and_the_fastest_peer():
     assert result.ratios == pytest.approx({"slow": 4, "inexact": 1.5, BEST_PEER: 1.5, "limit": 0.5})
     assert result.verdicts == {BEST_PEER: False, "slow": True}
     assert not result.failures
+    assert not result.crowded
+    result.ceilings[0].core_shares = [0.5, 1, 0.5]
+    assert result.crowded
 
 
 def test_contenders_take_turns_and_hopeless_peers_are_left_out(monkeypatch):
@@ -102,7 +106,7 @@ def test_contenders_take_turns_and_hopeless_peers_are_left_out(monkeypatch):
     full.preview = case(0.001)
     result = timer.Timer(0, 2).time(full)
     at_full_size = [name for name, work in calls if work == 1]
-    assert at_full_size == ["ours", "close", "slow", "ours", "close", "close", "ours"]
+    assert at_full_size == ["ours", "close", "slow", "ours", "close", "ours", "close"]
     assert ["timed once" in each.note for each in result.timings] == [False, False, True, True]
     assert result.ratios == pytest.approx({"close": 2, "slow": 10, "hopeless": 1000, BEST_PEER: 2})
 

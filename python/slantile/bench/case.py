@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 BEST_PEER = "best peer"
+_LEAST_CORE_SHARE = 0.8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +77,8 @@ class CeilingTiming:
     unit: str
     demand: float
     samples: list[float]  # operations or bytes a second
+    # The share of a core that each thread had. A ceiling's loop would use all of it.
+    core_shares: list[float] = dataclasses.field(default_factory=list)
 
     @property
     def rate(self) -> float:
@@ -116,6 +119,12 @@ class Result:
         """Whether each target is met. One whose peer did not run has no verdict."""
         ratios = self.ratios
         return {name: ratios[name] >= goal for name, goal in self.targets.items() if name in ratios}
+
+    @property
+    def crowded(self) -> bool:
+        """Whether the threads had to share cores, with each other or with other programs."""
+        shares = [share for ceiling in self.ceilings for share in ceiling.core_shares]
+        return bool(shares) and statistics.median(shares) < _LEAST_CORE_SHARE
 
     @property
     def failures(self) -> list[str]:

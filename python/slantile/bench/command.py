@@ -64,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--threads", type=common.size, help="for every contender (default: slantile's default)")
     add("--seconds", type=float, default=2.0, help="keep timing a row this long (default: 2)")
-    add("--rounds", type=common.size, default=5, help="and for this many rounds (default: 5)")
+    add("--rounds", type=common.size, default=3, help="and for this many rounds (default: 3)")
     add("--plot", type=Path, metavar="FILE", help=f"draw the results: {', '.join(_PICTURES)}")
     common.add_json(parser)
 

@@ -73,7 +73,7 @@ def product_error(result: Any, a: Array, b: Array) -> float:
     rows, cols = _some_of(got.shape[0], _CHECKED_ROWS), _some_of(got.shape[1], _CHECKED_COLS)
     left, right = a[rows].astype(np.float64), b[:, cols].astype(np.float64)
     exact = left @ right
-    limits = ml_dtypes.finfo(got.dtype)
+    limits = ml_dtypes.finfo(got.dtype)  # type: ignore[no-untyped-call]
     allowed = (
         np.abs(exact) * float(limits.eps) / 2
         + np.abs(left) @ np.abs(right) * _SUM_TOLERANCE

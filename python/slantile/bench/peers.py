@@ -66,8 +66,9 @@ class Peers:
         short = SHORT_NAMES[a.dtype.name]
         buffers = [aligned((each.size if narrow else 0,), np.float32) for each in (a, b)]
 
-        def widening(bind: Bind) -> Bind:
-            return functools.partial(self._bind_widened, bind, buffers) if narrow else bind
+        def widening(bind: Bind, by_torch: bool = self.torch is not None) -> Bind:
+            copier = self._torch_copy if by_torch else _numpy_copy
+            return functools.partial(_bind_widened, bind, copier, buffers) if narrow else bind
 
         if self.torch:
             yield Method(f"torch {short}", self._bind_torch, a.dtype, self.tensor)
@@ -86,34 +87,46 @@ class Peers:
                 lambda a, b: widening(pack)(a, b.astype(np.float32, copy=False)),
             )
         if self.numpy:
-            yield Method("NumPy f32", widening(lambda a, b: functools.partial(np.matmul, a, b)))
+            yield Method("NumPy f32", widening(_bind_numpy, by_torch=False))
+        if self.numpy and self.torch and narrow:
+            # torch converts faster, but its workers then spin on the cores that OpenBLAS needs.
+            yield Method("torch+NumPy", widening(_bind_numpy))
 
     def _bind_torch(self, a: Array, b: Array) -> Callable[[Any], object]:
         left, right, matmul = self.tensor(a), self.tensor(b), self.torch.matmul
         return lambda out: matmul(left, right, out=out)
 
-    def _bind_widened(
-        self, bind: Bind, buffers: list[Array], *operands: Array
-    ) -> Callable[[Any], object]:
-        copies: list[Callable[[], object]] = []
-        wide = []
-        for operand, buffer in zip(operands, buffers, strict=True):
-            if operand.dtype == np.float32:
-                wide.append(operand)
-                continue
-            to = buffer[: operand.size].reshape(
-                operand.shape, order="C" if operand.flags.c_contiguous else "F"
-            )
-            wide.append(to)
-            if self.torch:
-                copies.append(functools.partial(self.tensor(to).copy_, self.tensor(operand)))
-            else:
-                copies.append(functools.partial(np.copyto, to, operand))
-        multiply = bind(*wide)
+    def _torch_copy(self, to: Array, source: Array) -> Callable[[], object]:
+        return functools.partial(self.tensor(to).copy_, self.tensor(source))
 
-        def run(out: Any) -> None:
-            for copy in copies:
-                copy()
-            multiply(out)
 
-        return run
+def _bind_numpy(a: Array, b: Array) -> Callable[[Any], object]:
+    return functools.partial(np.matmul, a, b)
+
+
+def _numpy_copy(to: Array, source: Array) -> Callable[[], object]:
+    return functools.partial(np.copyto, to, source)
+
+
+def _bind_widened(
+    bind: Bind,
+    copier: Callable[[Array, Array], Callable[[], object]],
+    buffers: list[Array],
+    *operands: Array,
+) -> Callable[[Any], object]:
+    wide, copies = [], []
+    for operand, buffer in zip(operands, buffers, strict=True):
+        if operand.dtype == np.float32:
+            wide.append(operand)
+            continue
+        front = buffer[: operand.size]
+        wide.append(front.reshape(operand.shape, order="C" if operand.flags.c_contiguous else "F"))
+        copies.append(copier(wide[-1], operand))
+    multiply = bind(*wide)
+
+    def run(out: Any) -> None:
+        for copy in copies:
+            copy()
+        multiply(out)
+
+    return run

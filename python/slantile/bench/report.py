@@ -65,7 +65,9 @@ def print_result(console: Console, result: Result) -> None:
             verdict = f"{'met' if verdicts[name] else 'missed'} at {ratios[name]:.3f}"
         else:
             verdict = "not measured"
-        lines.append(f"  target {goal:.3g} x {name}: {verdict}")
+        lines.append(f"  target against {name}, {goal:.3g}: {verdict}")
+    if result.crowded:
+        lines.append("  unreliable: the threads did not have a core each")
     lines += [f"  FAILED: {failure}" for failure in result.failures]
     console.print("\n".join(lines), soft_wrap=True)
 
@@ -73,6 +75,8 @@ def print_result(console: Console, result: Result) -> None:
 def _verdict(result: Result) -> str:
     if result.failures:
         return "FAILED"
+    if result.crowded:
+        return "unreliable"
     verdicts = result.verdicts
     if not all(verdicts.values()):
         return "missed"
@@ -99,7 +103,7 @@ def print_suite(console: Console, suite: SuiteReport) -> None:
     console.print()
     console.print(table)
     if suite.summary:
-        console.print(_format_facts(suite.summary))
+        console.print(_format_facts(suite.summary), soft_wrap=True)
 
 
 def _result_as_json(result: Result) -> dict[str, Any]:
@@ -120,6 +124,7 @@ def _result_as_json(result: Result) -> dict[str, Any]:
             name: {"goal": goal, "met": verdicts.get(name)} for name, goal in result.targets.items()
         },
         "facts": result.facts,
+        "crowded": result.crowded,
         "failures": result.failures,
     }
 

@@ -14,9 +14,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import slantile as st
-from slantile.bench.case import Case, CeilingTiming, Contender, Result, Timing
+from slantile.bench.case import Case, Ceiling, CeilingTiming, Contender, Result, Timing
 
-_SAMPLE_SECONDS = 0.01  # shorter calls are timed in batches
+# Shorter calls are timed in batches. Between contenders of ours there are no workers to wait for,
+# so they can take turns more often.
+_SAMPLE_SECONDS = 0.03
+_OWN_SAMPLE_SECONDS = 0.004
 _COLD_SECONDS = 0.03  # shorter calls would feel sleeping workers and flushed caches
 _CEILING_SECONDS = 0.02, 0.25
 _LONGEST_SPIN_SECONDS = 0.5
@@ -63,10 +66,17 @@ def _without_collections() -> Iterator[None]:
         gc.enable()
 
 
+def _sample_ceiling(ceiling: Ceiling, seconds: float, timing: CeilingTiming) -> None:
+    start, used = time.perf_counter(), time.process_time()
+    timing.samples.append(ceiling.sample(seconds))
+    cores = (time.process_time() - used) / (time.perf_counter() - start)
+    timing.core_shares.append(cores / st.get_num_threads())
+
+
 @dataclasses.dataclass
 class Timer:
-    seconds: float = 2.0  # rounds go on for this long...
-    rounds: int = 5  # ...and are at least this many
+    seconds: float  # rounds go on for this long...
+    rounds: int  # ...and are at least this many
     show: Callable[[str], None] = lambda _status: None
     _turns: Iterator[int] = dataclasses.field(default_factory=itertools.count, init=False)
     _pool: str = dataclasses.field(default="", init=False)
@@ -139,10 +149,10 @@ class Timer:
             if peer.rate * _HOPELESS < best and case.work / peer.rate / 1e9 > _UNBEARABLE_SECONDS
         }
 
-    def _sample(self, contender: Contender, expected: float) -> float:
+    def _sample(self, contender: Contender, expected: float, seconds: float) -> float:
         self._hand_cores_to("slantile" if contender.ours else contender.name)
         run = contender.run
-        calls = max(int(_SAMPLE_SECONDS / expected), 1)
+        calls = max(int(seconds / expected), 1)
         with _on_threads(contender.threads), _without_collections():
             if expected < _COLD_SECONDS:
                 for turn in itertools.islice(self._turns, calls // 4 + 1):
@@ -160,17 +170,18 @@ class Timer:
         }
         shortest, longest = _CEILING_SECONDS
         ceiling_seconds = min(max(racing[0][1].seconds / 2, shortest), longest)
+        all_ours = all(contender.ours for contender, _ in racing)
+        seconds = _OWN_SAMPLE_SECONDS if all_ours else _SAMPLE_SECONDS
         start = time.perf_counter()
         for done in range(max(_MOST_ROUNDS, self.rounds)):
             if done >= self.rounds and time.perf_counter() - start > self.seconds:
                 break
             self.show(f"round {done + 1}")
-            # Back and forth, so that a steady drift favours nobody.
-            for contender, timing in racing[:: -1 if done % 2 else 1]:
-                timing.samples.append(self._sample(contender, timing.samples[-1]))
+            for contender, timing in racing:
+                timing.samples.append(self._sample(contender, timing.samples[-1], seconds))
                 if contender is case.contenders[0]:
                     for ceiling, rates in ceilings.items():
-                        rates.samples.append(ceiling.sample(ceiling_seconds))
+                        _sample_ceiling(ceiling, ceiling_seconds, rates)
         for _, timing in racing:
             del timing.samples[0]
         return list(ceilings.values())

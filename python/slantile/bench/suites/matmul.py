@@ -117,7 +117,9 @@ def against_peers(shape: Shape, session: Session, dtype: str, *, packed: bool = 
     operands = Operands(shape, dtype)
     b = operands.weights[0]
     methods = session.peers.methods(operands.a, b, prepacked=packed)
-    plan = st.plan(**shape.problem(dtype) | ({"b_layout": "nz"} if packed else {}))
+    plan = st.plan(
+        **(dataclasses.replace(shape, b_layout="nz") if packed else shape).problem(dtype)
+    )
     case = operands.case(
         operands.ours(packed=packed),
         *map(operands.theirs, methods),

@@ -36,8 +36,8 @@ def each_order(shape: Shape, side: int | None, _session: Session, dtype: str) ->
 
 
 def rows() -> Iterator[Row]:
-    # `b` takes 56 MiB, more than most processors' L3.
-    shape = Shape(1024, 2048, 14336)
-    for side in (None, 128, 48):
+    # `b` takes 56 MiB, more than a 32 MiB L3 holds.
+    shape = Shape(512, 2048, 14336)
+    for side in (None, 64, 32):
         name = f"{shape}-tile{side}" if side else str(shape)
         yield Row(name, functools.partial(each_order, shape, side))

@@ -80,6 +80,6 @@ def summary(results: list[Result]) -> dict[str, Any]:
         "geometric mean": mean,
         f"at least {_LEAST_MEAN_RATIO}": mean >= _LEAST_MEAN_RATIO,
         "longest tuning seconds": longest,
-        f"under {_LONGEST_TUNING_SECONDS}": longest < _LONGEST_TUNING_SECONDS,
+        f"under {_LONGEST_TUNING_SECONDS} seconds": longest < _LONGEST_TUNING_SECONDS,
         "same bits": not any(result.broken_promises for result in results),
     }
