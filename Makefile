@@ -87,7 +87,7 @@ ninja = cmake --build build/$(1) -j$(JOBS) $(if $(2),--target $(2))
 
 configure: $(environment)
 	$(call cmake,release,-DSLANTILE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
-	  -DSLANTILE_EXAMPLES=$(if $(wildcard examples/CMakeLists.txt),ON,OFF))
+	  -DSLANTILE_BENCH=ON -DSLANTILE_EXAMPLES=$(if $(wildcard examples/CMakeLists.txt),ON,OFF))
 
 release: configure
 	$(call ninja,release)
