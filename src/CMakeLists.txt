@@ -10,6 +10,12 @@ add_library(slantile STATIC
   cpu/machine.cpp
   cpu/parallel.cpp
   cpu/planner.cpp
+  dist/all_gather.cpp
+  dist/call.cpp
+  dist/cpu_device.cpp
+  dist/reduce.cpp
+  dist/rounds.cpp
+  dist/terms.cpp
   ops/ceiling.cpp
   ops/dot.cpp
   ops/masked.cpp
@@ -24,6 +30,7 @@ add_library(slantile STATIC
   ops/tile_order.cpp
   ops/validate.cpp
   ops/validity.cpp
+  schedule/chunks.cpp
   schedule/waves.cpp
   tune/plan_cache.cpp
   tune/race.cpp

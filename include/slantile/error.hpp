@@ -12,7 +12,7 @@ class Error : public std::runtime_error {
     value,   ///< a bad size, stride or option
     type,    ///< a bad element type
     memory,  ///< an allocation failed
-    device,  ///< no usable GPU, or a call to CUDA failed; queued work may have written
+    device,  ///< no usable GPU, or CUDA or another rank failed; outputs may be partly written
   };
 
   Error(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}

@@ -1,0 +1,149 @@
+#include "dist/cpu_device.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <tuple>
+
+#include "base/math.hpp"
+#include "cpu/dispatch.hpp"
+#include "cpu/parallel.hpp"
+#include "ops/planning.hpp"
+#include "ops/validate.hpp"
+#include "slantile/matmul.hpp"
+
+namespace slantile::dist {
+namespace {
+
+/// Copies and sums take a further thread for each this many elements.
+constexpr int64_t kElementsPerThread = int64_t{1} << 16;
+
+int64_t threads_for(const Matrix& out) {
+  return std::clamp<int64_t>(out.rows * out.cols / kElementsPerThread, 1, cpu::thread_count());
+}
+
+/// Adds the parts a tile at a time, in L1, with the kernels that begin and end a product.
+class Adder {
+ public:
+  Adder(std::span<const ConstMatrix> parts, const std::optional<ConstVector>& bias,
+        const Matrix& out)
+      : parts_(parts),
+        bias_(bias),
+        out_(out),
+        stride_(smaller(round_up(out.cols, kernels_.panel_cols), kMostCols)),
+        across_(ceil_div(out.cols, stride_)) {}
+
+  [[nodiscard]] int64_t tiles() const { return ceil_div(out_.rows, kTile / stride_) * across_; }
+
+  void add_tile(int64_t tile) const {
+    const int64_t height = kTile / stride_;
+    const Range rows = Range{0, out_.rows}.piece(tile / across_ * height, height);
+    const Range cols = Range{0, out_.cols}.piece(tile % across_ * stride_, stride_);
+    const auto of = [&](const auto& matrix) {
+      return matrix.block(rows.begin, cols.begin, rows.size(), cols.size());
+    };
+    alignas(kCacheLine) std::array<float, kTile> total;
+    alignas(kCacheLine) std::array<float, kTile> term;
+    const Matrix total_view =
+        Matrix::row_major(total.data(), DType::f32, rows.size(), cols.size(), stride_);
+
+    widen(of(parts_.front()), total.data());
+    for (const ConstMatrix& part : parts_.subspan(1)) {
+      widen(of(part), term.data());
+      kernels_.finish({term.data(), stride_, nullptr, false, 1, 1, total_view});
+    }
+    if (bias_) widen(ops::as_row(bias_->slice(cols.begin, cols.size())), term.data());
+    kernels_.finish({total.data(), stride_, bias_ ? term.data() : nullptr, false, 1, 0, of(out_)});
+  }
+
+ private:
+  static constexpr int64_t kTile = 2048;
+  static constexpr int64_t kMostCols = 1024;
+
+  void widen(const ConstMatrix& from, float* to) const {
+    kernels_.widen(from, {to, stride_, kernels_.panel_cols});
+  }
+
+  const cpu::GemmKernels& kernels_ = cpu::active_isa().kernels->gemm;
+  std::span<const ConstMatrix> parts_;
+  const std::optional<ConstVector>& bias_;
+  Matrix out_;
+  int64_t stride_;
+  int64_t across_;
+};
+
+bool has_plain_rows(const ConstMatrix& matrix) {
+  return matrix.blocked == Blocked::none && matrix.col_stride == size_of(matrix.dtype);
+}
+
+}  // namespace
+
+void CpuDevice::check() const {
+  cpu::active_isa();
+  cpu::thread_count();
+}
+
+int64_t CpuDevice::chunks_for(int64_t m, int64_t k, int64_t n) const {
+  // Each product widens all of `b` again, which takes as long as multiplying five more rows.
+  constexpr int64_t kChunkRows = 256;
+  // Multiply-adds that dwarf the cost of starting a message.
+  constexpr double kLeastWork = 0x1p27;
+  constexpr double kMostChunks = 32;
+  const double work = static_cast<double>(m) * static_cast<double>(k) * static_cast<double>(n);
+  return smaller(ceil_div(m, kChunkRows),
+                 static_cast<int64_t>(std::min(work / kLeastWork, kMostChunks)));
+}
+
+std::byte* CpuDevice::workspace(int64_t bytes) {
+  if (bytes > capacity_) {
+    workspace_.reset();
+    capacity_ = 0;
+    workspace_ = allocate(bytes);
+    capacity_ = bytes;
+  }
+  return workspace_.get();
+}
+
+void CpuDevice::abandon_workspace() noexcept {
+  std::ignore = workspace_.release();
+  capacity_ = 0;
+}
+
+std::optional<PackedMatrix> CpuDevice::pack(const ConstMatrix& b, int64_t products) {
+  if (products < 3 || ops::layout_of(b) != Layout::strided) return std::nullopt;
+  try {
+    return PackedMatrix(b);
+  } catch (const Error&) {
+    return std::nullopt;  // no memory for the copy, and the original will do
+  }
+}
+
+void CpuDevice::multiply(const ConstMatrix& a, const ConstMatrix& b,
+                         const std::optional<ConstVector>& bias, const Matrix& out) {
+  matmul(a, b, out, {.bias = bias});
+}
+
+void CpuDevice::copy(const ConstMatrix& from, const Matrix& to) {
+  if (!has_plain_rows(from) || !has_plain_rows(to)) return from_nz(from, to);
+  const auto row_bytes = static_cast<size_t>(to.cols * size_of(to.dtype));
+  const int64_t threads = threads_for(to);
+  cpu::parallel_for(threads, threads, [&](int64_t /*worker*/, int64_t part) {
+    for (int64_t row = to.rows * part / threads; row < to.rows * (part + 1) / threads; ++row) {
+      std::memcpy(to.at(row, 0), from.at(row, 0), row_bytes);
+    }
+  });
+}
+
+void CpuDevice::add(std::span<const ConstMatrix> parts, const std::optional<ConstVector>& bias,
+                    const Matrix& out) {
+  constexpr int64_t kTilesPerTask = 16;
+  const Adder adder(parts, bias, out);
+  const Range all{0, adder.tiles()};
+  const auto add_tiles = [&](int64_t /*worker*/, int64_t task) {
+    const Range tiles = all.piece(task * kTilesPerTask, kTilesPerTask);
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) adder.add_tile(tile);
+  };
+  cpu::parallel_for(ceil_div(all.size(), kTilesPerTask), threads_for(out), add_tiles);
+}
+
+}  // namespace slantile::dist

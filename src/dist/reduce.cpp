@@ -1,0 +1,254 @@
+// The reductions. Each row has an owner, which is sent every rank's product for that row and adds
+// them in rank order. A ring that added on the way would move the same bytes, but in an order that
+// differs from row to row.
+#include <algorithm>
+#include <array>
+
+#include "dist/call.hpp"
+#include "ops/overlap.hpp"
+#include "ops/validate.hpp"
+#include "schedule/chunks.hpp"
+
+namespace slantile::dist {
+namespace {
+
+struct Reduction {
+  const ConstMatrix& a;
+  const ConstMatrix& b;
+  const Matrix& out;
+  const ReduceOptions& options;
+
+  [[nodiscard]] Terms describe(const Call& call, Collective collective, int64_t out_rows) const {
+    Terms terms = call.describe(collective, a, b);
+    ops::check_operand_type("wire_dtype", options.wire_dtype);
+    ops::check_output("out", out);
+    ops::check_product_shapes({.rows = out_rows, .cols = a.cols}, b, out);
+    const ConstMatrix bias = ops::as_row(options.common.bias.value_or(ConstVector{}));
+    ops::check_no_overlap(out, {{"a", a}, {"b", b}, {"bias", bias}});
+    terms.out_rows = out_rows;
+    terms.out_dtype = out.dtype;
+    terms.wire_dtype = options.wire_dtype;
+    return terms;
+  }
+
+  /// One rank, or no output: nothing travels.
+  [[nodiscard]] bool is_local(const Call& call) const {
+    return call.ranks() == 1 || a.rows == 0 || b.cols == 0;
+  }
+
+  void run_locally(Call& call) const {
+    call.prepare(b, 1);
+    call.multiply(a, {0, out.rows}, options.common.bias, out);
+  }
+
+  [[nodiscard]] Matrix on_wire(std::byte* data, int64_t rows) const {
+    return Matrix::row_major(data, options.wire_dtype, rows, b.cols);
+  }
+};
+
+/// Every rank's product for the rows that this rank owns.
+class Summands {
+ public:
+  /// The other ranks' go to `inbox`, one after another.
+  Summands(const Call& call, const Matrix& own, std::byte* inbox)
+      : rank_(call.rank()), ranks_(call.ranks()), own_(own), inbox_(inbox) {}
+
+  [[nodiscard]] Matrix from(int rank) const {
+    Matrix part = own_;
+    if (rank != rank_) part.data = inbox_ + (rank - (rank > rank_)) * own_.rows * own_.row_stride;
+    return part;
+  }
+
+  [[nodiscard]] std::vector<ConstMatrix> in_rank_order(Range rows) const {
+    std::vector<ConstMatrix> parts;
+    parts.reserve(static_cast<size_t>(ranks_));
+    for (int rank = 0; rank < ranks_; ++rank) parts.push_back(rows_of(from(rank), rows));
+    return parts;
+  }
+
+ private:
+  int rank_;
+  int ranks_;
+  Matrix own_;
+  std::byte* inbox_;
+};
+
+/// The other ranks' rows come first, from the next rank on, and travel during the later products.
+void reduce_scatter(Call& call, const Reduction& job, std::span<const Terms> terms) {
+  std::vector<int64_t> blocks;
+  for (const Terms& each : terms) blocks.push_back(each.out_rows);
+  const int rank = call.rank();
+  const int64_t rows = job.a.rows;
+  const BlockChunks chunks(blocks, call.chunks(rows));
+  const int64_t per_block = chunks.pieces_per_block();
+  const Range own = chunks.block(rank);
+  const auto own_piece = [&](int64_t index) {
+    const Range piece = chunks.piece(rank, index);
+    return Range{piece.begin - own.begin, piece.end - own.begin};
+  };
+
+  std::byte* space = call.workspace(rows + (call.ranks() - 1) * chunks.largest_block(), job.b.cols,
+                                    size_of(job.options.wire_dtype));
+  const Matrix product = job.on_wire(space, rows);
+  const Summands summands(call, rows_of(product, own), space + rows * product.row_stride);
+
+  std::vector<Range> pieces = chunks.remote_pieces(rank);
+  const int64_t rounds = std::ssize(pieces);
+  pieces.push_back(own);
+  const std::vector<Step> steps = chunks.steps(pieces);
+  call.prepare(job.b, std::ssize(steps));
+
+  std::vector<int64_t> tickets;
+  for (const Step& step : steps) {
+    call.multiply(job.a, step.rows, std::nullopt, rows_of(product, step.rows));
+    for (int64_t round = std::ssize(tickets); round < smaller(step.pieces_done, rounds); ++round) {
+      const int64_t distance = 1 + round / per_block;
+      const int source = chunks.ring(rank - distance);
+      call.receive(source, rows_of(summands.from(source), own_piece(round % per_block)));
+      call.send(chunks.ring(rank + distance), rows_of(product, pieces[static_cast<size_t>(round)]));
+      tickets.push_back(call.start());
+    }
+  }
+  for (int64_t index = 0; index < per_block; ++index) {
+    call.wait(tickets[static_cast<size_t>(rounds - per_block + index)]);
+    call.add(summands.in_rank_order(own_piece(index)), rows_of(job.out, own_piece(index)));
+  }
+}
+
+/// Each chunk is multiplied, scattered among its owners, added, and gathered again. A chunk's
+/// scatter travels during the next product, and its gather during the one after.
+class AllReduce {
+ public:
+  AllReduce(Call& call, const Reduction& job)
+      : call_(call), job_(job), chunks_(tapered_chunks(job.a.rows, call.chunks(job.a.rows))) {
+    const int64_t peers = call.ranks() - 1;
+    const int64_t wire_bytes = size_of(job.options.wire_dtype);
+    const double to_all = static_cast<double>(peers * wire_bytes) *
+                          static_cast<double>(job.out.rows) * static_cast<double>(job.out.cols);
+    all_own_all_ = chunks_.size() == 1 && to_all <= kSmallBytes;
+
+    // A slot holds a chunk's product, which its result later replaces, and then the summands.
+    const int64_t tallest = chunks_.front().size();
+    const int64_t element_bytes = std::max(wire_bytes, size_of(job.out.dtype));
+    const int64_t slot_rows = tallest + peers * owned(0, 0).size();
+    const int64_t slots = smaller(kSlots, std::ssize(chunks_));
+    space_ = call.workspace(slots * slot_rows, job.out.cols, element_bytes);
+    inbox_offset_ = tallest * job.out.cols * element_bytes;
+    slot_bytes_ = slot_rows * job.out.cols * element_bytes;
+  }
+
+  void run() {
+    const int64_t count = std::ssize(chunks_);
+    call_.prepare(job_.b, count);
+    for (int64_t turn = 0; turn < count + kSlots - 1; ++turn) {
+      if (turn < count) multiply_and_scatter(turn);
+      if (turn >= 1 && turn <= count) add_and_gather(turn - 1);
+      if (turn >= kSlots - 1 && !all_own_all_) deliver(turn - (kSlots - 1));
+    }
+  }
+
+ private:
+  static constexpr int64_t kSlots = 4;
+  /// Up to this, a second round costs more than sending everything to everyone.
+  static constexpr double kSmallBytes = 256 * 1024;
+
+  [[nodiscard]] Range rows(int64_t chunk) const { return chunks_[static_cast<size_t>(chunk)]; }
+
+  /// Counted from the chunk's first row.
+  [[nodiscard]] Range owned(int64_t chunk, int rank) const {
+    const Range all{0, rows(chunk).size()};
+    return all_own_all_ ? all : split(all, rank, call_.ranks());
+  }
+
+  [[nodiscard]] std::byte* slot(int64_t chunk) const {
+    return space_ + chunk % kSlots * slot_bytes_;
+  }
+  [[nodiscard]] Matrix product(int64_t chunk) const {
+    return job_.on_wire(slot(chunk), rows(chunk).size());
+  }
+  [[nodiscard]] Matrix result(int64_t chunk) const {
+    return Matrix::row_major(slot(chunk), job_.out.dtype, rows(chunk).size(), job_.out.cols);
+  }
+  [[nodiscard]] Summands summands(int64_t chunk) const {
+    return {call_, rows_of(product(chunk), owned(chunk, call_.rank())),
+            slot(chunk) + inbox_offset_};
+  }
+  int64_t& ticket(int64_t chunk) { return tickets_[static_cast<size_t>(chunk % kSlots)]; }
+
+  template <class Incoming, class Outgoing>
+  int64_t exchange(const Incoming& incoming, const Outgoing& outgoing) {
+    const int ranks = call_.ranks();
+    for (int distance = 1; distance < ranks; ++distance) {
+      const int source = (call_.rank() - distance + ranks) % ranks;
+      const int target = (call_.rank() + distance) % ranks;
+      call_.receive(source, incoming(source));
+      call_.send(target, outgoing(target));
+    }
+    return call_.start();
+  }
+
+  void multiply_and_scatter(int64_t chunk) {
+    call_.multiply(job_.a, rows(chunk), std::nullopt, product(chunk));
+    ticket(chunk) = exchange([&](int peer) { return summands(chunk).from(peer); },
+                             [&](int peer) { return rows_of(product(chunk), owned(chunk, peer)); });
+  }
+
+  void add_and_gather(int64_t chunk) {
+    const Range own = owned(chunk, call_.rank());
+    const Matrix sum = rows_of(rows_of(job_.out, rows(chunk)), own);
+    call_.wait(ticket(chunk));
+    call_.add(summands(chunk).in_rank_order({0, own.size()}), sum);
+    if (all_own_all_) return;
+    call_.copy(sum, rows_of(result(chunk), own));
+    ticket(chunk) = exchange([&](int peer) { return rows_of(result(chunk), owned(chunk, peer)); },
+                             [&](int /*peer*/) { return rows_of(result(chunk), own); });
+  }
+
+  void deliver(int64_t chunk) {
+    const Range own = owned(chunk, call_.rank());
+    const Matrix out = rows_of(job_.out, rows(chunk));
+    call_.wait(ticket(chunk));
+    for (const Range others : {Range{0, own.begin}, Range{own.end, out.rows}}) {
+      call_.copy(rows_of(result(chunk), others), rows_of(out, others));
+    }
+  }
+
+  Call& call_;
+  const Reduction& job_;
+  std::vector<Range> chunks_;
+  bool all_own_all_ = false;
+  std::byte* space_ = nullptr;
+  int64_t inbox_offset_ = 0;
+  int64_t slot_bytes_ = 0;
+  std::array<int64_t, kSlots> tickets_{};
+};
+
+}  // namespace
+
+void matmul_reduce_scatter(const ConstMatrix& a, const ConstMatrix& b, const Matrix& out,
+                           Group& group, const ReduceOptions& options,
+                           std::optional<int64_t> rows) {
+  reporting_bad_alloc([&] {
+    const Reduction job{a, b, out, options};
+    Call call(group, options.common);
+    const std::span<const Terms> terms = call.agree([&] {
+      return job.describe(call, Collective::reduce_scatter,
+                          rows.value_or(block_rows(a.rows, call.rank(), call.ranks())));
+    });
+    job.is_local(call) ? job.run_locally(call) : reduce_scatter(call, job, terms);
+    call.finish();
+  });
+}
+
+void matmul_all_reduce(const ConstMatrix& a, const ConstMatrix& b, const Matrix& out, Group& group,
+                       const ReduceOptions& options) {
+  reporting_bad_alloc([&] {
+    const Reduction job{a, b, out, options};
+    Call call(group, options.common);
+    call.agree([&] { return job.describe(call, Collective::all_reduce, a.rows); });
+    job.is_local(call) ? job.run_locally(call) : AllReduce(call, job).run();
+    call.finish();
+  });
+}
+
+}  // namespace slantile::dist

@@ -1,0 +1,66 @@
+// The rounds of messages of one call: started in order, waited for with a deadline, and kept moving
+// by a helper thread where the transport would otherwise stand still during a product.
+#pragma once
+
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "dist/timeline.hpp"
+#include "slantile/communicator.hpp"
+
+namespace slantile::dist {
+
+class Rounds {
+ public:
+  Rounds(Communicator& communicator, Timeline& timeline, double timeout)
+      : communicator_(communicator), timeline_(timeline), timeout_(timeout) {}
+  Rounds(const Rounds&) = delete;
+  Rounds& operator=(const Rounds&) = delete;
+  ~Rounds();
+
+  /// Adds a message to the next round, unless it is empty.
+  void send(int peer, std::byte* data, int64_t bytes) { add(sends_, {peer, data, bytes}); }
+  void receive(int peer, std::byte* data, int64_t bytes) { add(receives_, {peer, data, bytes}); }
+
+  /// Starts the next round, and returns a ticket for it and all before it.
+  int64_t start();
+
+  /// Throws CommunicationError if a round takes longer than the timeout.
+  void wait(int64_t ticket);
+
+  /// From now on rounds make progress while the caller is busy.
+  void keep_moving();
+
+ private:
+  struct Round {
+    double begin;
+    int peer;  ///< if it has one only, else -1
+  };
+  using Lock = std::unique_lock<std::mutex>;
+
+  void add(std::vector<Message>& messages, Message message) const;
+  [[nodiscard]] bool pending() const { return finished_ < std::ssize(rounds_); }
+  void retire_oldest();
+  void finish_oldest(Lock& lock);
+  void poll(Lock& lock);
+  void help();
+
+  Communicator& communicator_;
+  Timeline& timeline_;
+  double timeout_;
+  std::vector<Message> receives_;
+  std::vector<Message> sends_;
+  std::thread helper_;
+
+  std::mutex mutex_;  ///< guards the rest, and a polled communicator
+  std::condition_variable changed_;
+  std::vector<Round> rounds_;
+  int64_t finished_ = 0;
+  bool stopping_ = false;
+  std::exception_ptr failure_;
+};
+
+}  // namespace slantile::dist

@@ -1,0 +1,317 @@
+// The pipelines, with threads for ranks. Real transports are tested from Python.
+#include <atomic>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "rig/rig.hpp"
+#include "schedule/chunks.hpp"
+
+namespace slantile::rig {
+namespace {
+
+using dist::Group;
+using dist::Message;
+using dist::Progress;
+
+/// As awkward as a transport may be: a receive's memory is spoilt at once, and bytes move only when
+/// the receiver polls for that very round, so a buffer that is read or reused too early gives a
+/// wrong result.
+class Network {
+ public:
+  struct Posted {
+    Message message;
+    std::shared_ptr<int> open;  ///< of its round
+  };
+  struct Link {
+    std::deque<Posted> sends;
+    std::deque<Posted> receives;
+  };
+
+  std::mutex mutex;
+  std::map<std::pair<int, int>, Link> links;  ///< by sender and receiver
+  std::atomic<int64_t> polls_by_helpers{0};
+};
+
+class ThreadCommunicator final : public dist::Communicator {
+ public:
+  ThreadCommunicator(Network& network, int rank, int size, Progress progress, int64_t largest)
+      : network_(network), rank_(rank), size_(size), progress_(progress), largest_(largest) {}
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return size_; }
+  [[nodiscard]] Progress progress() const override { return progress_; }
+  [[nodiscard]] int64_t largest_message() const override { return largest_; }
+
+  void start(std::span<const Message> receives, std::span<const Message> sends) override {
+    const std::lock_guard lock(network_.mutex);
+    const auto open = std::make_shared<int>(static_cast<int>(receives.size() + sends.size()));
+    rounds_.push_back(open);
+    for (const Message& each : receives) {
+      EXPECT_TRUE(each.peer != rank_ && each.bytes > 0 && each.bytes <= largest_);
+      std::fill_n(each.data, each.bytes, std::byte{0xff});
+      network_.links[{each.peer, rank_}].receives.push_back({each, open});
+    }
+    for (const Message& each : sends) {
+      network_.links[{rank_, each.peer}].sends.push_back({each, open});
+    }
+  }
+
+  bool finish(double /*seconds*/) override {
+    const std::lock_guard lock(network_.mutex);
+    if (std::this_thread::get_id() != owner_) ++network_.polls_by_helpers;
+    for (int peer = 0; peer < size_; ++peer) {
+      while (deliver_one(network_.links[{peer, rank_}])) {
+      }
+    }
+    if (*rounds_.front() > 0) return false;
+    rounds_.pop_front();
+    return true;
+  }
+
+ private:
+  bool deliver_one(Network::Link& link) {
+    if (link.sends.empty() || link.receives.empty()) return false;
+    if (link.receives.front().open != rounds_.front()) return false;
+    const Message from = link.sends.front().message;
+    const Message to = link.receives.front().message;
+    EXPECT_EQ(from.bytes, to.bytes);
+    std::copy_n(from.data, std::min(from.bytes, to.bytes), to.data);
+    for (auto* queue : {&link.sends, &link.receives}) {
+      --*queue->front().open;
+      queue->pop_front();
+    }
+    return true;
+  }
+
+  Network& network_;
+  int rank_;
+  int size_;
+  Progress progress_;
+  int64_t largest_;
+  std::thread::id owner_ = std::this_thread::get_id();
+  std::deque<std::shared_ptr<int>> rounds_;
+};
+
+struct World {
+  int ranks = 2;
+  Progress progress = Progress::polled;
+  int64_t largest_message = 1 << 20;
+
+  /// Returns how often a helper thread polled.
+  int64_t run(const std::function<void(Group&, size_t)>& body) const {
+    Network network;
+    std::vector<std::thread> threads;
+    for (int rank = 0; rank < ranks; ++rank) {
+      threads.emplace_back([&, rank] {
+        Group group(
+            std::make_unique<ThreadCommunicator>(network, rank, ranks, progress, largest_message));
+        EXPECT_NO_THROW(body(group, static_cast<size_t>(rank)));
+      });
+    }
+    for (std::thread& thread : threads) thread.join();
+    return network.polls_by_helpers;
+  }
+};
+
+World random_world(Random& random) {
+  return {random.pick({1, 2, 2, 3, 4, 7}),
+          random.pick({Progress::own, Progress::polled, Progress::caller}),
+          random.pick<int64_t>({1000, 1 << 20})};
+}
+
+dist::Options random_options(Random& random) {
+  dist::Options options{.timeout = 600};
+  if (!random.one_in(5)) options.chunks = random.pick({1, 2, 3, 6, 9, 1000});
+  return options;
+}
+
+Input random_input(Random& random, DType dtype, int64_t rows, int64_t cols) {
+  return {random_values(random, dtype, rows, cols), dtype, random.pick(kInputStorages)};
+}
+
+Output random_output(Random& random, DType dtype, int64_t rows, int64_t cols) {
+  return {Values(rows, cols, kNaN), dtype, random.pick(kOutputStorages)};
+}
+
+TEST(TensorParallel, AllGatherHasTheBitsOfOneMatmul) {
+  for_seeds(80, [](Random& random) {
+    const World world = random_world(random);
+    const dist::Options shared = random_options(random);
+    const DType dtype = random.pick(kFloatTypes);
+    const int64_t k = random_size(random, 40);
+    std::vector<Input> a;
+    int64_t m = 0;
+    for (int rank = 0; rank < world.ranks; ++rank) {
+      m += a.emplace_back(random_input(random, dtype, random_size(random, 40), k)).view().rows;
+    }
+    Values all(m, k);
+    for (int64_t row = 0; const Input& shard : a) {
+      all.paste(std::exchange(row, row + shard.view().rows), 0, shard.values());
+    }
+    const uint64_t seed = random.bits();
+
+    world.run([&](Group& group, size_t rank) {
+      Random own(seed + rank);
+      const int64_t n = random_size(own, 40);
+      const Input b = random_input(own, dtype, k, n);
+      const Input bias(random_values(own, dtype, 1, n), dtype);
+      const Output out = random_output(own, own.pick(kFloatTypes), m, n);
+      const Output gathered = random_output(own, dtype, m, k);
+      std::vector<dist::Event> trace;
+      dist::Options options = shared;
+      options.bias = bias.vector();
+      if (own.one_in(2)) options.trace = &trace;
+      dist::all_gather_matmul(a[rank], b, {out.view(), gathered.view()}, group, options);
+      EXPECT_TRUE(gathered.holds(all));
+      EXPECT_TRUE(out.holds(
+          model_matmul(all, b.values(), {.out_type = out.view().dtype, .bias = bias.values()})));
+    });
+  });
+}
+
+TEST(TensorParallel, ReductionsAddInRankOrder) {
+  for_seeds(80, [](Random& random) {
+    const World world = random_world(random);
+    const dist::ReduceOptions shared{random_options(random), random.pick(kFloatTypes)};
+    const DType dtype = random.pick(kFloatTypes);
+    const DType out_type = random.pick(kFloatTypes);
+    const bool wide = random.one_in(12);  // several tiles of the sum, and two rounds in one chunk
+    const int64_t m = wide ? 33 : random_size(random, 70);
+    const int64_t n = wide ? 2100 : random_size(random, 40);
+    const Input bias(random_values(random, dtype, 1, n), dtype);
+    std::vector<Input> a;
+    std::vector<Input> b;
+    Values sum(m, n);
+    for (int rank = 0; rank < world.ranks; ++rank) {
+      const int64_t k = random_size(random, wide ? 2 : 30);
+      const Values product =
+          model_matmul(a.emplace_back(random_input(random, dtype, m, k)).values(),
+                       b.emplace_back(random_input(random, dtype, k, n)).values(),
+                       {.out_type = world.ranks > 1 ? shared.wire_dtype : DType::f32});
+      for (size_t at = 0; at < sum.data.size(); ++at) {
+        sum.data[at] = rank == 0 ? product.data[at] : sum.data[at] + product.data[at];
+      }
+    }
+    const Values once = bias.values();
+    for (size_t at = 0; at < sum.data.size(); ++at) {
+      sum.data[at] = round_to(out_type, sum.data[at] + once.data[at % static_cast<size_t>(n)]);
+    }
+    const uint64_t seed = random.bits();
+
+    world.run([&](Group& group, size_t rank) {
+      Random own(seed + rank);
+      std::vector<dist::Event> trace;
+      dist::ReduceOptions options = shared;
+      options.common.bias = bias.vector();
+      if (own.one_in(2)) options.common.trace = &trace;
+      const Output whole = random_output(own, out_type, m, n);
+      dist::matmul_all_reduce(a[rank], b[rank], whole, group, options);
+      EXPECT_TRUE(whole.holds(sum));
+
+      const int64_t place = group.rank();
+      const int64_t first = place * (m / world.ranks) + std::min(place, m % world.ranks);
+      const int64_t rows = m / world.ranks + (place < m % world.ranks ? 1 : 0);
+      const Output block = random_output(own, out_type, rows, n);
+      dist::matmul_reduce_scatter(a[rank], b[rank], block, group, options);
+      EXPECT_TRUE(block.holds(sum.block(first, 0, rows, n)));
+
+      const int64_t all_or_none = place == world.ranks - 1 ? m : 0;
+      const Output chosen = random_output(own, out_type, all_or_none, n);
+      dist::matmul_reduce_scatter(a[rank], b[rank], chosen, group, options, all_or_none);
+      EXPECT_TRUE(chosen.holds(sum.block(0, 0, all_or_none, n)));
+    });
+  });
+}
+
+TEST(TensorParallel, EveryRankHearsOfAMistakeAndTheGroupGoesOn) {
+  World{.ranks = 3}.run([](Group& group, size_t rank) {
+    const Input a(Values(6, 4, 1), DType::bf16);
+    const Input b(Values(4, 5, 1), DType::bf16);
+    const Output out(6, 5);
+    const auto reduce = [&](const ConstMatrix& left, const Matrix& into) {
+      dist::matmul_all_reduce(left, b, into, group);
+    };
+    ConstMatrix integers = a;
+    if (rank == 2) integers.dtype = DType::i16;
+    EXPECT_TRUE(refuses(Error::Kind::type, {"rank 2", "int16"}, [&] { reduce(integers, out); }));
+    EXPECT_TRUE(refuses(Error::Kind::value, {"6 on rank 0", "5 on rank 1"}, [&] {
+      const int64_t m = rank == 1 ? 5 : 6;
+      reduce(a.view().block(0, 0, m, 4), out.view().block(0, 0, m, 5));
+    }));
+    EXPECT_TRUE(refuses(Error::Kind::value, {"out has 6 rows", "expected 18"},
+                        [&] { dist::all_gather_matmul(a, b, out, group); }));
+    EXPECT_TRUE(refuses(Error::Kind::value, {"rank 1", "no input"}, [&] {
+      if (rank == 1) dist::refuse(group, Error(Error::Kind::value, "no input"));
+      reduce(a, out);
+    }));
+    EXPECT_TRUE(out.holds(Values(6, 5, kNaN)));
+
+    const Output tall(18, 5);
+    const auto gather = [&] {
+      const auto outputs = [&](int64_t /*rows*/) {
+        return dist::GatherOutputs{(rank == 0 ? out : tall).view()};
+      };
+      dist::all_gather_matmul(a, b, outputs, group, {.chunks = 9});
+    };
+    if (rank == 0) {
+      EXPECT_TRUE(refuses(Error::Kind::value, {"[18, 5]"}, gather));
+    } else {
+      gather();
+      EXPECT_TRUE(tall.holds(Values(18, 5, 4)));
+    }
+    reduce(a, out);
+    EXPECT_TRUE(out.holds(Values(6, 5, 12)));
+  });
+}
+
+TEST(TensorParallel, AMissingRankEndsInATimeout) {
+  World{}.run([](Group& group, size_t rank) {
+    if (rank == 1) return;
+    const Input a(Values(2, 2, 1), DType::f32);
+    const Output out(2, 2);
+    const auto call = [&] { dist::matmul_all_reduce(a, a, out, group, {{.timeout = 0.01}}); };
+    EXPECT_TRUE(refuses(Error::Kind::device, {"timed out", "rank 1"}, call));
+    EXPECT_TRUE(refuses(Error::Kind::device, {"unusable"}, call));
+  });
+}
+
+TEST(TensorParallel, NoHelperCallsATransportThatForbidsIt) {
+  const auto body = [](Group& group, size_t /*rank*/) {
+    const Input a(Values(64, 64, 1), DType::f32);
+    const Output out(64, 64);
+    dist::matmul_all_reduce(a, a, out, group, {{.chunks = 32}});
+  };
+  EXPECT_EQ(World{.progress = Progress::caller}.run(body), 0);
+}
+
+TEST(Chunks, ShortBlocksOfManyRanksShareProducts) {
+  const std::vector<int64_t> blocks(64, 32);
+  const BlockChunks chunks(blocks, 8);
+  for (const int rank : {0, 13, 63}) {
+    std::vector<Range> pieces = chunks.remote_pieces(rank);
+    EXPECT_EQ(pieces.front().begin, (rank + 1) % 64 * 32);
+    pieces.push_back(chunks.block(rank));
+    const std::vector<Step> steps = chunks.steps(pieces);
+    EXPECT_LE(steps.size(), 9U);
+    EXPECT_EQ(steps.back().pieces_done, 64);
+  }
+}
+
+TEST(Chunks, TaperCoversTheRowsAndNeverOutgrowsItsFirst) {
+  for (int64_t rows = 1; rows < 300; ++rows) {
+    for (int64_t count = 1; count <= std::min<int64_t>(rows, 12); ++count) {
+      const std::vector<Range> chunks = tapered_chunks(rows, count);
+      int64_t next = 0;
+      for (const Range& chunk : chunks) {
+        ASSERT_TRUE(chunk.begin == next && !chunk.empty() && chunk.size() <= chunks[0].size());
+        next = chunk.end;
+      }
+      ASSERT_EQ(next, rows);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace slantile::rig
