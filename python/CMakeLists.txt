@@ -7,6 +7,7 @@ nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/array.cpp
   bindings/blocked.cpp
   bindings/ceiling.cpp
+  bindings/dist.cpp
   bindings/dlpack.cpp
   bindings/masked.cpp
   bindings/matmul.cpp
@@ -15,6 +16,7 @@ nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/operand.cpp
   bindings/plan.cpp
   bindings/torch.cpp
+  bindings/transports.cpp
 )
 target_link_libraries(_core PRIVATE slantile Python::NumPy)
 target_compile_definitions(_core PRIVATE SLANTILE_PACKAGE_VERSION="${PROJECT_VERSION}")

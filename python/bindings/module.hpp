@@ -14,6 +14,7 @@ namespace nb = nanobind;
 
 void bind_blocked(nb::module_& module);
 void bind_ceiling(nb::module_& module);
+void bind_dist(nb::module_& module);
 void bind_masked(nb::module_& module);
 void bind_matmul(nb::module_& module);
 void bind_plan(nb::module_& module);

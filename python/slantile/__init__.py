@@ -1,5 +1,6 @@
 """Fast 16-bit matrix multiplication whose bits do not depend on batch size or threads."""
 
+from slantile import dist
 from slantile._core import (
     NzMatrix,
     PackedMatrix,
@@ -29,6 +30,7 @@ __all__ = [
     "Trial",
     "__version__",
     "candidates",
+    "dist",
     "dot",
     "from_nz",
     "get_num_threads",

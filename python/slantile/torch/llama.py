@@ -1,0 +1,131 @@
+"""Splits the attention heads and MLP channels of a Llama-style model among ranks."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+import slantile as st
+from slantile.torch.layers import Linear
+from slantile.torch.parallel import ColumnParallelLinear, RowParallelLinear, share_of
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+# The last of each is split by its inputs, and the others by their outputs.
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+_MLP = ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclasses.dataclass
+class _Cut:
+    """What this rank keeps of one attention or MLP block."""
+
+    block: Any
+    features: dict[str, range]
+    shares_keys: bool = False  # other ranks hold the same key and value head
+
+
+def _check_block(name: str, block: nn.Module, projections: tuple[str, ...], head_dim: int) -> None:
+    for projection in projections:
+        kind = type(getattr(block, projection))
+        if kind not in (nn.Linear, Linear):
+            raise TypeError(f"{name}.{projection} is a {kind.__name__}; expected a plain nn.Linear")
+    for other, parameter in block.named_parameters():
+        owner = other.partition(".")[0]
+        is_head_norm = owner in ("q_norm", "k_norm") and parameter.shape == (head_dim,)
+        if owner not in projections and not is_head_norm:
+            raise ValueError(
+                f"{name}.{other} is no part of a Llama-style block, and cannot be split"
+            )
+
+
+def _cut_mlp(name: str, block: Any, rank: int, size: int) -> _Cut:
+    _check_block(name, block, _MLP, head_dim=0)
+    return _Cut(block, dict.fromkeys(_MLP, share_of(block.down_proj.in_features, rank, size)))
+
+
+def _cut_attention(name: str, block: Any, rank: int, size: int) -> _Cut:
+    """A key and value head stays with its query heads, or is copied if ranks outnumber them."""
+    width = getattr(block, "head_dim", 0)
+    if not width or not hasattr(block, "num_key_value_groups"):
+        raise ValueError(
+            f"{name} has no head_dim or num_key_value_groups, as Llama's attention has"
+        )
+    _check_block(name, block, _ATTENTION, width)
+    heads, key_heads = block.o_proj.in_features // width, block.k_proj.out_features // width
+    if block.q_proj.out_features != heads * width:
+        raise ValueError(f"{name}.q_proj gives more than queries, and cannot be split")
+    if size > heads:
+        raise ValueError(f"{name} has {heads} heads, too few for {size} ranks")
+    per_key = heads // key_heads
+    if size <= key_heads:
+        keys = share_of(key_heads, rank, size)
+        queries = range(keys.start * per_key, keys.stop * per_key)
+    else:
+        key = next(key for key in range(key_heads) if rank in share_of(size, key, key_heads))
+        holders = share_of(size, key, key_heads)
+        within = share_of(per_key, holders.index(rank), len(holders))
+        keys = range(key, key + 1)
+        queries = range(key * per_key + within.start, key * per_key + within.stop)
+    wide = [range(part.start * width, part.stop * width) for part in (queries, keys, keys, queries)]
+    return _Cut(block, dict(zip(_ATTENTION, wide, strict=True)), shares_keys=size > key_heads)
+
+
+def _sum_gradient(parameter: Tensor, rows: range, count: int, options: dict[str, Any]) -> None:
+    """For `rows` of a parameter with `count`, where each copy of a row sees only some heads."""
+
+    def summed(grad: Tensor) -> Tensor:
+        whole = grad.new_zeros((count, *grad.shape[1:]))
+        whole[rows.start : rows.stop] = grad
+        total: Tensor = st.dist.matmul_all_reduce(grad.new_ones(1, 1), whole.view(1, -1), **options)
+        return total.view_as(whole)[rows.start : rows.stop]
+
+    # A hook needs the flag only to be added, and then serves if training begins later.
+    was_trained = parameter.requires_grad
+    parameter.requires_grad_(True).register_hook(summed)  # type: ignore[no-untyped-call]
+    parameter.requires_grad_(was_trained)
+
+
+def _apply(cut: _Cut, options: dict[str, Any]) -> None:
+    block, last = cut.block, list(cut.features)[-1]
+    for name, features in cut.features.items():
+        whole = getattr(block, name)
+        kind = RowParallelLinear if name == last else ColumnParallelLinear
+        shard = kind(whole, features=features, **options)
+        setattr(block, name, shard)
+        if cut.shares_keys and name in ("k_proj", "v_proj"):
+            for parameter in shard.parameters():
+                _sum_gradient(parameter, features, whole.out_features, shard.options)
+    if last == "o_proj":
+        block.num_key_value_groups = block.q_proj.out_features // block.k_proj.out_features
+        for name, norm in block.named_parameters():
+            if name.partition(".")[0] not in cut.features:
+                _sum_gradient(norm, range(len(norm)), len(norm), block.o_proj.options)
+
+
+def shard_llama(
+    model: _Model, group: Any = None, *, wire_dtype: object = "float32", timeout: float = 300
+) -> _Model:
+    """Keep only this rank's part of every attention and MLP projection, in place.
+
+    Every rank starts from the same model, passes it the same input, and gets the same output.
+    Blocks are found by the names that Llama, Mistral and Qwen give their projections. If one cannot
+    be split, nothing is changed.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is of type {type(model).__name__}; expected a torch.nn.Module")
+    rank, size = st.dist.rank_and_size(group)
+    cuts = []
+    for projections, cut in ((_ATTENTION, _cut_attention), (_MLP, _cut_mlp)):
+        blocks = [
+            (name or "model", module)
+            for name, module in model.named_modules()
+            if all(hasattr(module, projection) for projection in projections)
+        ]
+        # Where heads do not divide evenly, the ranks take turns to hold the larger part.
+        cuts += [cut(*block, (rank + turn) % size, size) for turn, block in enumerate(blocks)]
+    if not cuts:
+        raise ValueError(f"model has no block with {', '.join(_ATTENTION)} or {', '.join(_MLP)}")
+    for each in cuts:
+        _apply(each, {"group": group, "wire_dtype": wire_dtype, "timeout": timeout})
+    return model

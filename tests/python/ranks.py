@@ -1,0 +1,67 @@
+"""Starts real processes as ranks, on loopback alone and with a deadline."""
+
+import importlib.util
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+from support import environment
+
+DEADLINE = 600
+_LOOPBACK_ONLY = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_osc": "^ucx,rdma",
+    "OMPI_ALLOW_RUN_AS_ROOT": 1,
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
+    "OMP_NUM_THREADS": 1,
+}
+
+
+def require(transport):
+    """Skips a test whose transport is not installed; in CI that is a failure."""
+    has_module = importlib.util.find_spec("torch" if transport == "gloo" else "mpi4py")
+    if not has_module or (transport != "gloo" and not shutil.which("mpirun")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{transport} is not installed")
+
+
+def mpirun(size, *options):
+    return ["mpirun", "-n", size, "--oversubscribe", "--bind-to", "none", *options]
+
+
+def launcher(transport, size):
+    """What goes before a Python script. A transport is mpi, mpi-tcp or gloo."""
+    require(transport)
+    if transport != "gloo":
+        tcp = ["--mca", "btl", "self,tcp"] if transport == "mpi-tcp" else []
+        return [*mpirun(size, *tcp), sys.executable]
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    addresses = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}", *addresses]
+
+
+def run(command, check=True):
+    with subprocess.Popen(
+        list(map(str, command)),
+        env=environment(**_LOOPBACK_ONLY),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            out, errors = process.communicate(timeout=DEADLINE)
+        except BaseException:
+            os.killpg(process.pid, signal.SIGTERM)  # which a launcher passes on to its ranks
+            raise
+    assert not check or process.returncode == 0, out + errors
+    return subprocess.CompletedProcess(command, process.returncode, out, errors)
