@@ -1,4 +1,4 @@
-foreach(program dot cache_simulation)
+foreach(program dot cache_simulation many_ranks)
   add_executable(bench_${program} ${program}.cpp)
   target_include_directories(bench_${program} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(bench_${program} PRIVATE slantile ${CMAKE_DL_LIBS})

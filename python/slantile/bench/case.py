@@ -94,6 +94,7 @@ class Result:
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
     broken_promises: list[str] = dataclasses.field(default_factory=list)
     label: str = ""
+    trace: list[tuple[str, float, float]] = dataclasses.field(default_factory=list)  # of one call
 
     @property
     def subject(self) -> Timing:

@@ -18,6 +18,7 @@ import slantile as st
 from slantile.bench import report, suite
 from slantile.bench.data import DTYPES, SHORT_NAMES
 from slantile.bench.peers import LIBRARIES, Peers
+from slantile.bench.ranks import launched_rank
 from slantile.bench.suites import matmul
 from slantile.bench.timer import Timer
 from slantile.cli import common, files
@@ -76,6 +77,12 @@ def _check_memory(shape: matmul.Shape) -> None:
         raise ValueError(f"{shape} needs {needed / 2**30:.3g} GiB, more than this machine has")
 
 
+def _default_suites(full: bool) -> list[str]:
+    if launched_rank() is not None:
+        return ["dist"]
+    return [name for name in suite.SUITES if name != "dist"] if full else ["matmul"]
+
+
 def _chosen_rows(args: argparse.Namespace) -> Iterator[tuple[str, suite.Row]]:
     for name in args.suites:
         if name not in suite.SUITES:
@@ -87,7 +94,9 @@ def _chosen_rows(args: argparse.Namespace) -> Iterator[tuple[str, suite.Row]]:
     if args.shape and not (args.suites or args.rows):
         return
 
-    names = dict.fromkeys(args.suites or (suite.SUITES if args.full else ["matmul"]))
+    names = dict.fromkeys(args.suites or _default_suites(args.full))
+    if "dist" in names and (len(names) > 1 or args.shape):
+        raise ValueError("the dist suite runs on several ranks, and so without other suites")
     rows = [(name, row) for name in names for row in suite.load(name).rows()]
     for pattern in args.rows or []:
         if not fnmatch.filter((row.name for _, row in rows), pattern):
@@ -167,11 +176,20 @@ def run(args: argparse.Namespace) -> int:
             print(*names, sep="\n")
         return 0
 
+    on_ranks = jobs[0][0] == "dist"
+    if on_ranks:
+        args.peers = ["none"]
+    if on_ranks and launched_rank():  # the first rank reports for all
+        session = suite.Session(Timer(args.seconds, args.rounds), _load_peers(args.peers))
+        for _, row, dtype in jobs:
+            row.measure(session, dtype)
+        return 0
+
     with contextlib.ExitStack() as stack:
         if args.plot:  # whatever would stop the picture is found before the work
             if args.plot.suffix.lower() not in _PICTURES:
                 raise ValueError(f"{args.plot}: expected a picture named {', '.join(_PICTURES)}")
-            plot = importlib.import_module("slantile.bench.plot")
+            plot = importlib.import_module(f"slantile.bench.{'timeline' if on_ranks else 'plot'}")
             draft = stack.enter_context(files.replacing(args.plot))
         session = suite.Session(Timer(args.seconds, args.rounds), _load_peers(args.peers))
         machine = report.describe_machine(st.info(), session.peers.versions)

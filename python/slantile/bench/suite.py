@@ -22,6 +22,7 @@ SUITES = {
     "growth": "time and scratch at ten times the size",
     "plans": "untuned plans against tuned ones",
     "orders": "the three tile orders",
+    "dist": "the tensor-parallel operators; the default under mpirun or torchrun, and only there",
 }
 
 
