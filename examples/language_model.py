@@ -5,6 +5,7 @@ python examples/language_model.py --accuracy --speed
 
 import argparse
 import copy
+import itertools
 import json
 import statistics
 import time
@@ -47,12 +48,22 @@ def logit_errors(models: dict[str, Any], reference: Any, tokens: torch.Tensor) -
 
 def tokens_per_second(model: Any, tokens: torch.Tensor) -> tuple[float, float]:
     """Of a prompt, and then of the tokens that follow it."""
-    start = time.perf_counter()
-    step = model(tokens, use_cache=True, logits_to_keep=1)
-    prefilled = time.perf_counter()
-    for _ in range(DECODE_TOKENS):
-        step = model(step.logits.argmax(-1), past_key_values=step.past_key_values)
-    return tokens.shape[1] / (prefilled - start), DECODE_TOKENS / (time.perf_counter() - prefilled)
+    times = [time.perf_counter()]
+
+    def note_time(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        times.append(time.perf_counter())
+        return scores
+
+    model.generate(
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        min_new_tokens=DECODE_TOKENS + 1,
+        max_new_tokens=DECODE_TOKENS + 1,
+        do_sample=False,
+        logits_processor=[note_time],
+    )
+    prefill, *steps = (end - start for start, end in itertools.pairwise(times))
+    return tokens.shape[1] / prefill, 1 / statistics.median(steps)
 
 
 def speeds(models: dict[str, Any], tokens: torch.Tensor, rounds: int) -> dict[str, Any]:
@@ -96,7 +107,8 @@ def main() -> None:
     figures = {}
     if args.accuracy:
         reference = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-        tokens = tokenizer(PASSAGE, return_tensors="pt").input_ids
+        # Rounding errors within one sequence are correlated, so take several.
+        tokens = tokenizer(PASSAGE, return_tensors="pt").input_ids[0].unfold(0, 16, 4)
         figures["logit_rms_error"] = logit_errors(models, reference, tokens)
     if args.speed:
         tokens = tokenizer(PASSAGE * 10, return_tensors="pt").input_ids[:, :PREFILL_TOKENS]

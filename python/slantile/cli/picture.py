@@ -11,12 +11,15 @@ from slantile.cli import files
 
 _FORMATS = (".png", ".svg", ".pdf")
 _MOST_TILES = 32  # along each side: beyond it the numbers are too small to read
+_LARGEST_GRID = 2**22  # even a corner needs the order of the whole grid
 _TILE_INCHES = 0.42
 
 
 def draw_tile_order(path: Path, plan: st.Plan, grid: tuple[int, int], shape: str) -> None:
     if path.suffix.lower() not in _FORMATS:
         raise ValueError(f"{path}: expected a picture named {', '.join(_FORMATS)}")
+    if grid[0] * grid[1] > _LARGEST_GRID:
+        raise ValueError(f"the grid is {grid[0]} x {grid[1]}; at most 2^22 tiles can be drawn")
     starts = st.tile_order(*grid, plan.order, plan.group)[:_MOST_TILES, :_MOST_TILES]
     rows, cols = starts.shape
     # By rank, so that a corner of a large grid still spans the whole colour scale.
@@ -43,9 +46,9 @@ def draw_tile_order(path: Path, plan: st.Plan, grid: tuple[int, int], shape: str
         f"when each of {grid[0]} x {grid[1]} tiles starts{corner}",
         fontsize=11,
     )
-    axes.set_xlabel(f"tile column ({plan.tile_n} columns of b each)")
+    axes.set_xlabel(f"tile column (width {plan.tile_n})")
     axes.set_ylabel(
-        f"tile row\n({plan.tile_m} rows of a each)", rotation=0, ha="right", va="center"
+        f"tile row\n(height {plan.tile_m})", rotation=0, ha="right", va="center"
     )
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(nbins=8, integer=True, steps=[1, 2, 4], min_n_ticks=1))

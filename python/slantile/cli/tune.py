@@ -152,13 +152,15 @@ def _tune_all(jobs: list[_Job]) -> list[_Result]:
 def _print_table(results: list[_Result]) -> None:
     named = any(result.layers for result in results)
     table = Table(*(["layers"] if named else []), "MxKxN", "plan", box=None, pad_edge=False)
-    table.add_column("vs untuned", justify="right")
+    for heading in ("threads", "vs untuned"):
+        table.add_column(heading, justify="right")
     for result in results:
         plan = result.plan
         table.add_row(
             *([", ".join(result.layers)] if named else []),
             result.label,
             f"{plan.kernel} {plan.tile_m}x{plan.tile_n} {plan.order}",
+            str(plan.threads),
             f"{result.speedup:.2f}x",
         )
     Console(highlight=False).print(table)
