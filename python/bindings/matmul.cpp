@@ -54,13 +54,15 @@ nb::object call_matmul(nb::handle a, nb::handle b, nb::handle bias, float alpha,
                   {.alpha = alpha, .beta = beta, .plan = import_plan(plan)});
 }
 
-/// Spares a linear layer the microsecond that torch takes to make `weight.T`.
-nb::object call_linear(nb::handle x, nb::handle weight, nb::handle bias) {
-  Array transposed = import_array(weight, "weight");
-  const Matrix stored = transposed.matrix("weight");
-  transposed.axes[0] = {stored.cols, stored.col_stride};
-  transposed.axes[1] = {stored.rows, stored.row_stride};
-  return multiply(Operand(x, "x"), Operand(std::move(transposed), "weight"), bias, nb::none(),
+/// Spares a layer the calls into torch that `weight.T` and checks for gradients would take.
+nb::object call_linear(nb::handle x, nb::handle weight, nb::handle bias, bool transposed) {
+  Array input = import_array(x, "x", Access::detached);
+  Array b = import_array(weight, "weight", Access::detached);
+  if (b.matrix("weight").dtype != input.dtype) {
+    refuse(Error::Kind::type, "weight", "differs in type from x; expected the same type");
+  }
+  if (transposed) std::swap(b.axes[0], b.axes[1]);
+  return multiply(Operand(std::move(input), "x"), Operand(std::move(b), "weight"), bias, nb::none(),
                   nb::none(), {});
 }
 
@@ -79,8 +81,8 @@ void bind_matmul(nb::module_& module) {
              "out = alpha * (a @ b) + bias + beta * out, with numpy.matmul's shapes.\n\n"
              "Sums in float32 and rounds once, to `out_dtype` (default: the type of `out`, else "
              "of `a`).\nThe result is an array of the same library as `a`.");
-  module.def("linear", &call_linear, "x"_a, "weight"_a, "bias"_a = nb::none(),
-             "matmul(x, weight.T, bias=bias)");
+  module.def("linear", &call_linear, "x"_a, "weight"_a, "bias"_a.none(), "transposed"_a,
+             "x @ weight + bias, or x @ weight.T + bias, for layers that need no gradient.");
   module.def("dot", &call_dot, "x"_a.none(), "y"_a.none(),
              "The sum of x * y for two 1-D arrays, within 1e-6 of sum(|x * y|) at any length.");
 }

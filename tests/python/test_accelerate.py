@@ -8,6 +8,7 @@ import slantile as st
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
+from torch.nn.utils import prune  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from slantile.torch import accelerate  # noqa: E402
@@ -97,6 +98,20 @@ def test_autocast(model, stock, x):
         result.sum().backward()
     assert_same_gradients(model, stock, rtol=0.02, atol=0.02)
     assert torch.equal(result, by_hand(model.bfloat16(), x.bfloat16()))
+
+
+@torch.no_grad()
+def test_autocast_in_inference(model, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        result = model(x)
+    assert torch.equal(result, by_hand(model.bfloat16(), x.bfloat16()))
+
+
+@torch.no_grad()
+def test_pruned_parameters(model, x):
+    prune.l1_unstructured(model[0], "bias", 0.5)
+    prune.l1_unstructured(model[2], "weight", 0.5)
+    assert torch.equal(model(x), by_hand(model, x))
 
 
 def test_compile(model, stock, x):

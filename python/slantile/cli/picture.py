@@ -47,9 +47,7 @@ def draw_tile_order(path: Path, plan: st.Plan, grid: tuple[int, int], shape: str
         fontsize=11,
     )
     axes.set_xlabel(f"tile column (width {plan.tile_n})")
-    axes.set_ylabel(
-        f"tile row\n(height {plan.tile_m})", rotation=0, ha="right", va="center"
-    )
+    axes.set_ylabel(f"tile row\n(height {plan.tile_m})", rotation=0, ha="right", va="center")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(nbins=8, integer=True, steps=[1, 2, 4], min_n_ticks=1))
     with files.replacing(path) as draft:

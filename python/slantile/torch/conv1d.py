@@ -12,5 +12,5 @@ class Conv1D(StockConv1D):  # type: ignore[misc]
     """`transformers.Conv1D`, whose weight is [in, out], through `slantile.matmul`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        result = affine(x, self.weight, self.bias, transposed=False)
+        result = affine(x, self, False)
         return super().forward(x) if result is None else result

@@ -5,11 +5,13 @@ every call, so there is no second copy to go stale, and whatever handles paramet
 """
 
 import sys
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
 from slantile import _core
 from slantile.torch import ops
@@ -17,39 +19,37 @@ from slantile.torch import ops
 _Model = TypeVar("_Model", bound=nn.Module)
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_PLAIN_TYPES = (Tensor, nn.Parameter)
+_PLAIN_TYPES = (Tensor, Parameter)
+
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_autocasting = torch._C._is_any_autocast_enabled
+_is_tracing = torch._C._is_tracing
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def _is_supported(tensor: Tensor, compiling: bool) -> bool:
+    # Subclasses (quantised, sharded, fx proxies) mean something other than their memory.
+    kind = type(tensor)
     return (
-        tensor.is_cpu
+        (kind in _PLAIN_TYPES or (compiling and kind is torch._subclasses.FakeTensor))
+        and tensor.is_cpu
         and tensor.dtype in _DTYPES
         and tensor.layout is torch.strided
         and not tensor.is_nested
     )
 
 
-def _is_intercepted() -> bool:
+def _is_observed() -> bool:
     """Whether a dispatch mode, forward-mode AD or a tracer needs to see torch's own operators."""
-    return (
-        torch._C._len_torch_dispatch_stack() > 0
-        or forward_ad._current_level >= 0
-        or torch._C._get_tracing_state() is not None
-    )
+    return _count_dispatch_modes() > 0 or forward_ad._current_level >= 0 or _is_tracing()
 
 
-def affine(x: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: bool) -> Tensor | None:
-    """x @ weight + bias, or x @ weight.T + bias; None for a call that is better left to torch."""
+def _affine_in_general(x: Tensor, layer: Any, transposed: bool) -> Tensor | None:
+    weight, bias = layer.weight, layer.bias
     tensors = (x, weight) if bias is None else (x, weight, bias)
     compiling = torch.compiler.is_compiling()
-    needs_grad = False
-    for tensor in tensors:
-        # Subclasses (quantised, sharded, fx proxies) mean something other than their memory.
-        is_plain = type(tensor) in _PLAIN_TYPES or (compiling and _is_fake(tensor))
-        if not (is_plain and _is_dense(tensor)):
-            return None
-        needs_grad = needs_grad or tensor.requires_grad
-    if torch._C._are_functorch_transforms_active() or (not compiling and _is_intercepted()):
+    if not all(_is_supported(tensor, compiling) for tensor in tensors):
+        return None
+    if torch._C._are_functorch_transforms_active() or (not compiling and _is_observed()):
         return None
 
     if torch.is_autocast_enabled("cpu"):
@@ -60,24 +60,39 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: bool) 
         return None
 
     result: Tensor
-    if compiling or (needs_grad and torch.is_grad_enabled()):
+    if compiling or (is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         result = ops.matmul(x, weight.T if transposed else weight, bias)
-    elif transposed:
-        result = _core.linear(x, weight, bias)
     else:
-        result = _core.matmul(x, weight, bias=bias)
+        result = _core.linear(x, weight, bias, transposed)
     return result
 
 
-def _is_fake(tensor: Tensor) -> bool:
-    return type(tensor) is torch._subclasses.FakeTensor
+def affine(x: Tensor, layer: nn.Module, transposed: bool) -> Tensor | None:
+    """x @ weight + bias, or x @ weight.T + bias; None for a call that is better left to torch."""
+    # Decoding comes here hundreds of times a token, with caches that the weights have just emptied.
+    # So plain inference asks torch as little as it can, and lets the library refuse odd tensors.
+    if not (is_dynamo_compiling() or is_grad_enabled() or _is_autocasting() or _is_observed()):
+        parameters = layer._parameters
+        weight, bias = parameters.get("weight"), parameters.get("bias", NotImplemented)
+        if (
+            type(x) is Tensor
+            and type(weight) is Parameter
+            and (bias is None or type(bias) is Parameter)
+            and x.is_cpu
+        ):
+            try:
+                result: Tensor = _core.linear(x, weight, bias, transposed)
+            except TypeError:
+                return None
+            return result
+    return _affine_in_general(x, layer, transposed)
 
 
 class Linear(nn.Linear):
     """`nn.Linear` through `slantile.matmul`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        result = affine(input, self.weight, self.bias, transposed=True)
+        result = affine(input, self, True)
         return super().forward(input) if result is None else result
 
 
