@@ -16,9 +16,8 @@ namespace {
 
 // The vectors are cut into spans whose length depends on n alone. Threads share out the spans, and
 // the spans' sums are added in order.
-constexpr int64_t kShortestSpan = 8192;
+constexpr int64_t kShortestSpan = 32768;
 constexpr int64_t kMostSpans = 512;
-constexpr int64_t kSpansPerThread = 2;
 constexpr int64_t kSpansPerDraw = 32;
 
 ConstVector blas_vector(std::string_view name, int64_t n, const void* data, int64_t increment,
@@ -40,7 +39,7 @@ float dot(const ConstVector& x, const ConstVector& y) {
   const int64_t length =
       round_up(std::max<int64_t>(ceil_div(x.size, kMostSpans), 1), kShortestSpan);
   const int64_t spans = ceil_div(x.size, length);
-  const int64_t workers = std::clamp<int64_t>(spans / kSpansPerThread, 1, cpu::thread_count());
+  const int64_t workers = std::clamp<int64_t>(x.size / length, 1, cpu::thread_count());
   const int64_t draws = std::max(workers, spans / kSpansPerDraw / workers * workers);
   std::array<double, kMostSpans> sums;
   cpu::parallel_for(draws, workers, [&](int64_t /*worker*/, int64_t draw) {

@@ -28,6 +28,12 @@ struct Avx2 {
   SLANTILE_LOCAL Vec load(const float* from) { return _mm256_loadu_ps(from); }
   SLANTILE_LOCAL void store(float* to, Vec v) { _mm256_storeu_ps(to, v); }
 
+  SLANTILE_LOCAL void add_widened(double* to, Vec v) {
+    _mm256_storeu_pd(to, _mm256_loadu_pd(to) + _mm256_cvtps_pd(_mm256_castps256_ps128(v)));
+    _mm256_storeu_pd(to + 4,
+                     _mm256_loadu_pd(to + 4) + _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1)));
+  }
+
   SLANTILE_LOCAL Vec reverse(Vec v) {
     return _mm256_permutevar8x32_ps(v, _mm256_setr_epi32(7, 6, 5, 4, 3, 2, 1, 0));
   }

@@ -33,6 +33,12 @@ struct Avx512 {
   SLANTILE_LOCAL Vec load(const float* from) { return _mm512_loadu_ps(from); }
   SLANTILE_LOCAL void store(float* to, Vec v) { _mm512_storeu_ps(to, v); }
 
+  SLANTILE_LOCAL void add_widened(double* to, Vec v) {
+    _mm512_storeu_pd(to, _mm512_loadu_pd(to) + _mm512_cvtps_pd(_mm512_castps512_ps256(v)));
+    _mm512_storeu_pd(to + 8,
+                     _mm512_loadu_pd(to + 8) + _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, 1)));
+  }
+
   SLANTILE_LOCAL Vec reverse(Vec v) {
     const __m512i lanes = _mm512_set_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
     return _mm512_permutexvar_ps(lanes, v);

@@ -52,6 +52,10 @@ struct Portable {
 
   static Vec accumulate(Vec sum, Vec x, Vec y) { return fma(x, y, sum); }
 
+  static void add_widened(double* to, Vec v) {
+    for (int lane = 0; lane < kLanes; ++lane) to[lane] += v[lane];
+  }
+
   static Vec load(const float* from) {
     return load_unaligned<Vec>(reinterpret_cast<const std::byte*>(from));
   }

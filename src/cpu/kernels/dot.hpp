@@ -16,10 +16,14 @@ template <class V, class Format, int64_t kStep>
 struct Reader {
   static constexpr int64_t kStride = kStep * Format::kSize;
 
+  /// With its lanes in the order of memory.
   [[gnu::always_inline]] static typename V::Vec at(const std::byte* data, int64_t index) {
-    if constexpr (kStep == 1) return V::load(Format{}, data + index * kStride);
     if constexpr (kStep == 2) return V::load_alternate(data + index * kStride);
-    return V::reverse(V::load(Format{}, data + (index + V::kLanes - 1) * kStride));
+    return V::load(Format{}, data + (kStep < 0 ? index + V::kLanes - 1 : index) * kStride);
+  }
+
+  [[gnu::always_inline]] static typename V::Vec in_order(typename V::Vec v) {
+    return kStep < 0 ? V::reverse(v) : v;
   }
 };
 
@@ -58,14 +62,13 @@ static void add_dot_blocks(const std::byte* x, const std::byte* y, int64_t block
         chains[v] = V::fma(Read::at(x, index), Read::at(y, index), chains[v]);
       }
     }
-    float sums[kDotTotals];
     SLANTILE_UNROLL
     for (int64_t v = 0; v < kQuarter; ++v) {
-      V::store(sums + v * V::kLanes,
-               V::add(V::add(chains[v], chains[v + kQuarter]),
-                      V::add(chains[v + 2 * kQuarter], chains[v + 3 * kQuarter])));
+      const auto sum =
+          Read::in_order(V::add(V::add(chains[v], chains[v + kQuarter]),
+                                V::add(chains[v + 2 * kQuarter], chains[v + 3 * kQuarter])));
+      V::add_widened(totals + v * V::kLanes, sum);
     }
-    for (int64_t i = 0; i < kDotTotals; ++i) totals[i] += sums[i];
   }
 }
 
@@ -75,7 +78,9 @@ static void stage(const ConstVector& x, int64_t first, int64_t count, float* to)
   const std::byte* from = x.data + first * x.stride;
   int64_t done = 0;
   with_reader<V>(x, [&]<class Read>(Read /*reader*/) {
-    for (; done + V::kLanes <= count; done += V::kLanes) V::store(to + done, Read::at(from, done));
+    for (; done + V::kLanes <= count; done += V::kLanes) {
+      V::store(to + done, Read::in_order(Read::at(from, done)));
+    }
   });
   with_format(x.dtype, [&]<class Format>(Format format) {
     const int64_t stride = x.stride;
@@ -88,7 +93,7 @@ static void stage(const ConstVector& x, int64_t first, int64_t count, float* to)
 
 template <class V>
 static double dot(const ConstVector& x, const ConstVector& y) {
-  double totals[kDotTotals] = {};
+  alignas(kCacheLine) double totals[kDotTotals] = {};
   int64_t done = 0;
   if (x.dtype == y.dtype && x.stride == y.stride) {
     with_reader<V>(x, [&]<class Read>(Read /*reader*/) {

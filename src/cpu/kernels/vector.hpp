@@ -13,6 +13,7 @@
 //                                   the sums of a full register tile about and spills one
 //   load(float*), store(float*)     unaligned
 //   load(format, p), store(format, p, v)   with conversion, to nearest even
+//   add_widened(double*, v)         adds each lane to an f64
 //   reverse(v)                      the lanes in the opposite order
 //   load_alternate(p)               f32 values 0, 2, 4, ...; reads nothing past the last
 //   kRunBytes, transpose(format, p, stride, take)
