@@ -3,10 +3,15 @@ option(SLANTILE_OPENMP "Take workers from OpenMP, rather than start threads for 
 add_library(slantile STATIC
   base/buffer.cpp
   base/names.cpp
+  cpu/code_product.cpp
   cpu/dispatch.cpp
   cpu/driver.cpp
+  cpu/encoder.cpp
+  cpu/flat_planner.cpp
+  cpu/flat_quant.cpp
   cpu/float_product.cpp
   cpu/isa/portable.cpp
+  cpu/isa/portable_quant.cpp
   cpu/machine.cpp
   cpu/parallel.cpp
   cpu/planner.cpp
@@ -24,6 +29,7 @@ add_library(slantile STATIC
   ops/pack.cpp
   ops/planning.cpp
   ops/product_checks.cpp
+  ops/quant.cpp
   ops/quant_checks.cpp
   ops/rehearsal.cpp
   ops/runtime.cpp
@@ -52,6 +58,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   slantile_isa(cpu/isa/avx2.cpp ${avx2})
   slantile_isa(cpu/isa/avx512.cpp ${avx512})
+  slantile_isa(cpu/isa/avx2_quant.cpp ${avx2})
+  slantile_isa(cpu/isa/avx512_quant.cpp ${avx512})
+  slantile_isa(cpu/isa/avx512_vnni_quant.cpp ${avx512} -mavx512vnni)
 endif()
 
 find_package(Threads REQUIRED)

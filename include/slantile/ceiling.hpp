@@ -10,6 +10,9 @@ namespace slantile {
 /// FLOP/s of f32 FMAs that touch only registers, over about `seconds` (at most 60).
 double measure_fma_rate(double seconds);
 
+/// The same for operations on 8-bit integers: vpdpbusd with VNNI, else vpmaddubsw and vpaddw.
+double measure_int8_rate(double seconds);
+
 /// Owns a buffer that should be far larger than the caches.
 class ReadProbe {
  public:

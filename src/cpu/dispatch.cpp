@@ -16,6 +16,10 @@ namespace slantile::cpu {
 extern const KernelTable kPortableKernels;
 extern const KernelTable kAvx2Kernels;
 extern const KernelTable kAvx512Kernels;
+extern const QuantKernels kPortableQuantKernels;
+extern const QuantKernels kAvx2QuantKernels;
+extern const QuantKernels kAvx512QuantKernels;
+extern const QuantKernels kVnniQuantKernels;
 
 namespace {
 
@@ -39,13 +43,15 @@ bool has_avx512() {
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
+bool has_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+
 // Narrowest first. A name without kernels is still a valid cap.
 constexpr std::array kIsas{
-    Isa{"portable", &kPortableKernels, always},
+    Isa{"portable", &kPortableKernels, &kPortableQuantKernels, always},
     Isa{"neon"},
-    Isa{"avx2", &kAvx2Kernels, has_avx2},
-    Isa{"avx512", &kAvx512Kernels, has_avx512},
-    Isa{"avx512_vnni"},
+    Isa{"avx2", &kAvx2Kernels, &kAvx2QuantKernels, has_avx2},
+    Isa{"avx512", &kAvx512Kernels, &kAvx512QuantKernels, has_avx512},
+    Isa{"avx512_vnni", &kAvx512Kernels, &kVnniQuantKernels, has_vnni},
     Isa{"avx512_bf16"},
     Isa{"amx"},
 };
@@ -53,7 +59,7 @@ constexpr std::array kIsas{
 #else
 
 constexpr std::array kIsas{
-    Isa{"portable", &kPortableKernels, always},
+    Isa{"portable", &kPortableKernels, &kPortableQuantKernels, always},
     Isa{"neon"},
     Isa{"avx2"},
     Isa{"avx512"},

@@ -5,12 +5,14 @@
 #include <vector>
 
 #include "cpu/kernel_table.hpp"
+#include "cpu/quant_table.hpp"
 
 namespace slantile::cpu {
 
 struct Isa {
   std::string_view name;
   const KernelTable* kernels;  ///< null if this build has none under that name
+  const QuantKernels* quant;
   bool (*runs_here)();
 };
 

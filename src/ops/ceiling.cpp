@@ -25,14 +25,11 @@ double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-}  // namespace
-
-double measure_fma_rate(double seconds) {
-  constexpr int64_t kRounds = 1 << 15;
+/// Operations a second, on all threads. `count()` does some multiply-adds and says how many.
+double measure_rate(double seconds, FunctionRef<double()> count) {
   if (!(seconds > 0 && seconds <= 60)) {
     fail_value("seconds is ", seconds, "; expected more than 0 and at most 60");
   }
-  const auto count_fmas = cpu::active_isa().kernels->ceiling.count_fmas;
   const int64_t threads = cpu::thread_count();
   // A sleeping worker takes a while to wake, which is not what is measured here.
   cpu::parallel_for(threads, threads, [](int64_t /*worker*/, int64_t /*index*/) {});
@@ -40,11 +37,23 @@ double measure_fma_rate(double seconds) {
   std::atomic<int64_t> fmas{0};
   const Clock::time_point start = Clock::now();
   cpu::parallel_for(threads, threads, [&](int64_t /*worker*/, int64_t /*index*/) {
-    double own = count_fmas(kRounds, 1);
-    while (seconds_since(start) < seconds) own += count_fmas(kRounds, 1);
+    double own = count();
+    while (seconds_since(start) < seconds) own += count();
     fmas += static_cast<int64_t>(own);
   });
   return 2 * static_cast<double>(fmas) / seconds_since(start);
+}
+
+}  // namespace
+
+double measure_fma_rate(double seconds) {
+  const auto count_fmas = cpu::active_isa().kernels->ceiling.count_fmas;
+  return measure_rate(seconds, [&] { return count_fmas(1 << 15, 1); });
+}
+
+double measure_int8_rate(double seconds) {
+  const auto count_products = cpu::active_isa().quant->count_products;
+  return measure_rate(seconds, [&] { return count_products(1 << 13, 1); });
 }
 
 ReadProbe::ReadProbe(int64_t bytes) {

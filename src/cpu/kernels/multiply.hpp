@@ -74,13 +74,6 @@ static void multiply_tile(const float* a, const float* b, float* totals,
   }
 }
 
-/// Rows for the next register tile. The last two share theirs evenly: a tile of one or two rows has
-/// too few chains to fill the FMA pipes.
-SLANTILE_LOCAL int64_t next_tile_rows(int64_t rows_left, int64_t most) {
-  if (rows_left >= 2 * most) return most;
-  return rows_left > most ? (rows_left + 1) / 2 : rows_left;
-}
-
 template <class V>
 static void multiply(const BlockProduct& product) {
   Lookahead ahead = product.ahead;

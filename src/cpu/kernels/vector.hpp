@@ -50,6 +50,13 @@ SLANTILE_LOCAL void with_constant(int64_t count, const Body& body) {
   body(Constant<kMost>{});
 }
 
+/// Rows for the next register tile. The last two share theirs evenly: a tile of one or two rows has
+/// too few chains to fill the FMA pipes.
+SLANTILE_LOCAL int64_t next_tile_rows(int64_t rows_left, int64_t most) {
+  if (rows_left >= 2 * most) return most;
+  return rows_left > most ? (rows_left + 1) / 2 : rows_left;
+}
+
 /// The address need not be valid, so it is an integer.
 SLANTILE_LOCAL void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)

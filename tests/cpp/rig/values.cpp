@@ -79,6 +79,7 @@ bool cpu_misrounds_f16_ties() {
 }
 
 float load(DType dtype, const void* from) {
+  if (size_of(dtype) == 1) return *static_cast<const uint8_t*>(from);
   if (dtype == DType::f32) {
     float value = 0;
     std::memcpy(&value, from, sizeof value);
@@ -90,6 +91,10 @@ float load(DType dtype, const void* from) {
 }
 
 void store(DType dtype, float value, void* to) {
+  if (size_of(dtype) == 1) {
+    *static_cast<uint8_t*>(to) = static_cast<uint8_t>(value);
+    return;
+  }
   if (dtype == DType::f32) {
     std::memcpy(to, &value, sizeof value);
     return;

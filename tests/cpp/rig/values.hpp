@@ -27,6 +27,7 @@ float round_to(DType dtype, double value);
 /// Output::holds then also accepts the odd f16 number just beyond an even one.
 bool cpu_misrounds_f16_ties();
 
+/// A one-byte type holds 0 to 255, signed or not.
 float load(DType dtype, const void* from);
 /// `value` must be one of the type's numbers.
 void store(DType dtype, float value, void* to);

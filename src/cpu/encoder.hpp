@@ -1,0 +1,51 @@
+// From rows of values to rows of a Quantized, for `quantize` and `flat_quant`.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/math.hpp"
+#include "cpu/dispatch.hpp"
+#include "slantile/quant.hpp"
+
+namespace slantile::cpu {
+
+/// Widens `from` to rows of f32 that are `stride` elements apart and filled to whole vectors.
+inline void widen_rows(const GemmKernels& kernels, const ConstMatrix& from, float* to,
+                       int64_t stride) {
+  kernels.widen(from, {to, stride, kernels.panel_cols});
+}
+
+class Encoder {
+ public:
+  /// The working memory for `count` values, which start it.
+  static int64_t space_bytes(int64_t count) {
+    return round_up(round_up(count, kEncodeGroup) * (int64_t{sizeof(float)} + 1), kCacheLine);
+  }
+
+  Encoder(const EncodeKernels& kernels, const Quantized& out, const QuantizeOptions& options)
+      : kernels_(kernels), out_(out), options_(options) {}
+
+  /// Of the `count` values that start `space`.
+  [[nodiscard]] uint32_t peak(float* space, int64_t count) const;
+
+  /// Encodes the values that start `space` as `cols` of a row. Only integer formats use `row_peak`.
+  void encode(float* space, int64_t row, Range cols, uint32_t row_peak) const;
+
+  void encode_row(float* space, int64_t row) const {
+    encode(space, row, {0, out_.cols},
+           out_.format == QuantFormat::mxfp4 ? 0 : peak(space, out_.cols));
+  }
+
+ private:
+  const EncodeKernels& kernels_;
+  const Quantized& out_;
+  QuantizeOptions options_;
+};
+
+// The arguments have been checked.
+void quantize(const Isa& isa, const ConstMatrix& x, const Quantized& out,
+              const QuantizeOptions& options);
+void dequantize(const ConstQuantized& q, const Matrix& out);
+
+}  // namespace slantile::cpu

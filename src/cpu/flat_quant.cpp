@@ -1,0 +1,177 @@
+#include "cpu/flat_quant.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <new>
+#include <utility>
+
+#include "cpu/encoder.hpp"
+#include "cpu/parallel.hpp"
+
+namespace slantile::cpu {
+namespace {
+
+constexpr int64_t kFloatBytes = sizeof(float);
+constexpr int64_t kLineFloats = kCacheLine / kFloatBytes;
+
+/// An odd number of cache lines, so that a column spreads over all the sets.
+int64_t stride_for(int64_t cols) { return (ceil_div(cols, kLineFloats) | 1) * kLineFloats; }
+
+/// Starts a worker's scratch.
+struct alignas(kCacheLine) WorkerState {
+  bool has_factors = false;
+  std::atomic<int64_t> parts_done{0};  ///< of the shared token that has this worker's number
+};
+
+/// Where the f32 matrices lie in a worker's scratch, in elements.
+struct FlatLayout {
+  FlatLayout(const FlatProblem& problem, const FlatPlan& plan)
+      : m_stride(stride_for(problem.m)),
+        n_stride(stride_for(problem.n)),
+        t_stride(stride_for(plan.strip_cols)),
+        p2(p1 + problem.m * m_stride),
+        x(p2 + (problem.has_p2 ? problem.n * n_stride : 0)),
+        t(x + plan.tokens_per_pass * problem.m * n_stride),
+        z(t + (problem.has_p2 ? plan.tokens_per_pass * problem.m * t_stride : 0)),
+        bytes(z * kFloatBytes + Encoder::space_bytes(problem.m * problem.n)) {}
+
+  int64_t m_stride;
+  int64_t n_stride;
+  int64_t t_stride;
+  int64_t p1 = sizeof(WorkerState) / kFloatBytes;
+  int64_t p2;
+  int64_t x;
+  int64_t t;
+  int64_t z;
+  int64_t bytes;
+};
+
+class FlatRun {
+ public:
+  FlatRun(const Isa& isa, const FlatOperands& operands, const FlatProblem& problem,
+          const FlatPlan& plan)
+      : gemm_(isa.kernels->gemm),
+        kernels_(isa.quant->encode),
+        operands_(operands),
+        problem_(problem),
+        plan_(plan),
+        at_(problem, plan),
+        encoder_(kernels_, operands.out, operands.options),
+        scratch_(plan.threads, at_.bytes) {
+    for (int64_t worker = 0; worker < plan.threads; ++worker) new (scratch_.of(worker)) WorkerState;
+  }
+
+  void run_whole_tokens() const {
+    // A draw is long enough to hide its cost, and short enough to share out evenly.
+    constexpr int64_t kValuesPerDraw = 16384;
+    const int64_t pass = plan_.tokens_per_pass;
+    const int64_t per_draw = round_up(std::min(ceil_div(kValuesPerDraw, problem_.m * problem_.n),
+                                               ceil_div(problem_.tokens, 8 * plan_.threads)),
+                                      pass);
+    const auto run_draw = [&](int64_t worker, int64_t draw) {
+      const Range tokens = Range{0, problem_.tokens}.piece(draw * per_draw, per_draw);
+      for (int64_t token = tokens.begin; token < tokens.end; token += pass) {
+        run_pass(worker, tokens.piece(token, pass));
+      }
+    };
+    parallel_for(ceil_div(problem_.tokens, per_draw), plan_.threads, run_draw);
+  }
+
+  /// There are more workers than tokens. Whoever finishes a token's last part encodes it.
+  void run_shared_tokens() const {
+    const int64_t parts = plan_.threads_per_token;
+    const int64_t strips = ceil_div(problem_.n, plan_.strip_cols);
+    parallel_for(problem_.tokens * parts, plan_.threads, [&](int64_t worker, int64_t index) {
+      const int64_t token = index / parts;
+      const int64_t part = index % parts;
+      float* z = memory(token) + at_.z;
+      load(worker, {token, token + 1});
+      for (int64_t strip = strips * part / parts; strip < strips * (part + 1) / parts; ++strip) {
+        const Range cols = strip_at(strip * plan_.strip_cols);
+        times_p2(worker, 1, cols);
+        p1_times(worker, 0, cols, z);
+      }
+      if (++state(token).parts_done == parts) encoder_.encode_row(z, token);
+    });
+  }
+
+ private:
+  [[nodiscard]] float* memory(int64_t worker) const {
+    return reinterpret_cast<float*>(scratch_.of(worker));
+  }
+  [[nodiscard]] WorkerState& state(int64_t worker) const {
+    return *std::launder(reinterpret_cast<WorkerState*>(scratch_.of(worker)));
+  }
+  [[nodiscard]] Range strip_at(int64_t col) const {
+    return Range{0, problem_.n}.piece(col, plan_.strip_cols);
+  }
+
+  /// A pass has one token or one strip, so one z serves it.
+  void run_pass(int64_t worker, Range tokens) const {
+    float* z = memory(worker) + at_.z;
+    load(worker, tokens);
+    for (int64_t col = 0; col < problem_.n; col += plan_.strip_cols) {
+      const Range cols = strip_at(col);
+      times_p2(worker, tokens.size(), cols);
+      for (int64_t slot = 0; slot < tokens.size(); ++slot) {
+        p1_times(worker, slot, cols, z);
+        if (cols.end == problem_.n) encoder_.encode_row(z, tokens.begin + slot);
+      }
+    }
+  }
+
+  void load(int64_t worker, Range tokens) const {
+    float* own = memory(worker);
+    if (!std::exchange(state(worker).has_factors, true)) {
+      widen_rows(gemm_, operands_.p1, own + at_.p1, at_.m_stride);
+      if (problem_.has_p2) widen_rows(gemm_, operands_.p2, own + at_.p2, at_.n_stride);
+    }
+    for (int64_t slot = 0; slot < tokens.size(); ++slot) {
+      widen_rows(gemm_, operands_.x[tokens.begin + slot],
+                 own + at_.x + slot * problem_.m * at_.n_stride, at_.n_stride);
+    }
+  }
+
+  void times_p2(int64_t worker, int64_t tokens, Range cols) const {
+    if (!problem_.has_p2) return;
+    float* own = memory(worker);
+    kernels_.multiply({own + at_.x, at_.n_stride, own + at_.p2 + cols.begin, at_.n_stride,
+                       own + at_.t, at_.t_stride, tokens * problem_.m, cols.size(), problem_.n,
+                       operands_.p1.dtype, true});
+  }
+
+  void p1_times(int64_t worker, int64_t slot, Range cols, float* z) const {
+    const float* own = memory(worker);
+    const int64_t stride = problem_.has_p2 ? at_.t_stride : at_.n_stride;
+    const float* t =
+        own + (problem_.has_p2 ? at_.t : at_.x + cols.begin) + slot * problem_.m * stride;
+    if (plan_.strategy == FlatStrategy::scalar)
+      return kernels_.scale(own[at_.p1], t, cols.size(), z);
+    kernels_.multiply({own + at_.p1, at_.m_stride, t, stride, z + cols.begin, problem_.n,
+                       problem_.m, cols.size(), problem_.m, DType::f32, false});
+  }
+
+  const GemmKernels& gemm_;
+  const EncodeKernels& kernels_;
+  const FlatOperands& operands_;
+  const FlatProblem& problem_;
+  const FlatPlan& plan_;
+  FlatLayout at_;
+  Encoder encoder_;
+  Scratch scratch_;
+};
+
+}  // namespace
+
+int64_t flat_scratch_bytes(const FlatProblem& problem, const FlatPlan& plan) {
+  return FlatLayout(problem, plan).bytes;
+}
+
+void flat_quant(const Isa& isa, const FlatOperands& operands, const FlatProblem& problem,
+                const FlatPlan& plan) {
+  if (problem.tokens == 0) return;
+  const FlatRun run(isa, operands, problem, plan);
+  plan.threads_per_token > 1 ? run.run_shared_tokens() : run.run_whole_tokens();
+}
+
+}  // namespace slantile::cpu

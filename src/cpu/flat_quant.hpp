@@ -1,0 +1,31 @@
+// FlatQuant's transform and quantisation, in one pass for each token.
+//
+// A column of z = p1 @ t needs only the same column of t = x @ p2. So a strip of columns goes
+// through both products on its own: that keeps t in L1 when the factors are large, and lets threads
+// share a token with no barrier between the products.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/dispatch.hpp"
+#include "slantile/quant.hpp"
+
+namespace slantile::cpu {
+
+struct FlatOperands {
+  const ConstBatch& x;
+  const ConstMatrix& p1;
+  const ConstMatrix& p2;
+  const Quantized& out;
+  QuantizeOptions options;
+};
+
+FlatPlan plan_flat(const FlatProblem& problem, const Isa& isa, int64_t threads);
+
+int64_t flat_scratch_bytes(const FlatProblem& problem, const FlatPlan& plan);
+
+/// The arguments have been checked.
+void flat_quant(const Isa& isa, const FlatOperands& operands, const FlatProblem& problem,
+                const FlatPlan& plan);
+
+}  // namespace slantile::cpu

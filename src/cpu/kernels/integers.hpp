@@ -1,0 +1,57 @@
+// The quantised kernels extend the vector trait of vector.hpp with integer lanes. Plain arithmetic
+// is written with the compiler's vector operators; V provides the rest:
+//   Ints, Shorts, Halved            a register of i32, one of i16, and a byte for each i16
+//   kCodeRows, kCodeVectors         the register tile of a product of codes
+//   kCodeStreamRows, kCodeStreamSums   the most rows, and registers of sums, in its stream kernel
+//   kFactorSums, kFactorVectors     the same for the register tile of a transform
+//   kNarrowSums                     whether `dot` keeps two 16-bit sums in each lane
+//   dot(sums, u, s)                 adds the products of u's unsigned bytes and s's signed ones
+//   total(sums)                     the sum in each lane, in 32 bits
+//   lookup(table, indices)          each byte from 16 bytes at `table`
+//   load_bytes(p)                   kLanes unsigned bytes
+//   round(v)                        to the nearest even integer
+//   narrow(a, b, c, d)              their lanes in order as signed bytes, saturating
+//   largest(v)                      the largest i32 lane
+//   store_first(p, v, count)        the first lanes only
+#pragma once
+
+#include "cpu/kernels/vector.hpp"
+#include "cpu/quant_table.hpp"
+#include "format/codes.hpp"
+
+namespace slantile::cpu {
+
+template <class V>
+inline constexpr int64_t kVectorBytes = int64_t{V::kLanes} * 4;
+
+template <class To, class From>
+SLANTILE_LOCAL To cast(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <class V>
+SLANTILE_LOCAL typename V::Ints splat(int32_t value) {
+  return typename V::Ints{} + value;
+}
+
+template <class V>
+SLANTILE_LOCAL typename V::Ints load_ints(const void* from) {
+  return load_unaligned<typename V::Ints>(static_cast<const std::byte*>(from));
+}
+
+template <class Lanes>
+SLANTILE_LOCAL void store_lanes(void* to, Lanes lanes) {
+  store_unaligned(static_cast<std::byte*>(to), lanes);
+}
+
+template <class Lanes>
+SLANTILE_LOCAL Lanes lesser(Lanes x, Lanes y) {
+  return x < y ? x : y;
+}
+
+template <class Lanes>
+SLANTILE_LOCAL Lanes greater(Lanes x, Lanes y) {
+  return x > y ? x : y;
+}
+
+}  // namespace slantile::cpu

@@ -1,0 +1,81 @@
+#include "slantile/quant.hpp"
+
+#include "base/buffer.hpp"
+#include "base/fail.hpp"
+#include "cpu/code_product.hpp"
+#include "cpu/encoder.hpp"
+#include "cpu/flat_quant.hpp"
+#include "cpu/parallel.hpp"
+#include "ops/quant_checks.hpp"
+
+namespace slantile {
+namespace {
+
+template <class Weights>
+void checked_quant_matmul(const ConstQuantized& x, const Weights& w, const Matrix& out,
+                          const QuantMatmulOptions& options) {
+  reporting_bad_alloc([&] {
+    ops::check_quant_matmul(x, w, out, options);
+    cpu::quant_matmul(cpu::active_isa(), x, w, out, options.bias);
+  });
+}
+
+}  // namespace
+
+void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options) {
+  reporting_bad_alloc([&] {
+    ops::check_quantize(x, out, options);
+    cpu::quantize(cpu::active_isa(), x, out, options);
+  });
+}
+
+void dequantize(const ConstQuantized& q, const Matrix& out) {
+  reporting_bad_alloc([&] {
+    ops::check_dequantize(q, out);
+    cpu::dequantize(q, out);
+  });
+}
+
+void flat_quant(const ConstBatch& x, const ConstMatrix& p1, const ConstMatrix& p2,
+                const Quantized& out, const FlatQuantOptions& options) {
+  reporting_bad_alloc([&] {
+    const FlatProblem problem = ops::check_flat_quant(x, p1, p2, out, options);
+    const cpu::Isa& isa = cpu::active_isa();
+    cpu::flat_quant(isa, {x, p1, p2, out, {options.clip_ratio, options.dst_max}}, problem,
+                    cpu::plan_flat(problem, isa, cpu::thread_count()));
+  });
+}
+
+FlatPlan flat_plan(const FlatProblem& problem) {
+  ops::check_flat_problem(problem);
+  return cpu::plan_flat(problem, cpu::active_isa(), cpu::thread_count());
+}
+
+PackedQuantizedView pack_into(const ConstQuantized& w, void* codes, void* scales) {
+  auto* to_codes = static_cast<std::byte*>(codes);
+  auto* to_scales = static_cast<std::byte*>(scales);
+  reporting_bad_alloc([&] {
+    ops::check_pack_into(w, codes, scales);
+    cpu::pack_weights(cpu::active_isa(), w, to_codes, to_scales);
+  });
+  return {w.format, w.rows(), w.cols, to_codes, to_scales};
+}
+
+PackedQuantized::PackedQuantized(const ConstQuantized& w) {
+  ops::check_weights(w);
+  const int64_t code_bytes = packed_code_bytes(w.rows(), w.cols);
+  storage_ = allocate(code_bytes + packed_scale_bytes(w.format, w.rows(), w.cols));
+  view_ = pack_into(w, storage_.get(), storage_.get() + code_bytes);
+}
+
+void quant_matmul(const ConstQuantized& x, const ConstQuantized& w, const Matrix& out,
+                  const QuantMatmulOptions& options) {
+  checked_quant_matmul(x, w, out, options);
+}
+
+void quant_matmul(const ConstQuantized& x, const PackedQuantizedView& w, const Matrix& out,
+                  const QuantMatmulOptions& options) {
+  checked_quant_matmul(x, w, out, options);
+}
+
+}  // namespace slantile
