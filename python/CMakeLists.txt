@@ -15,6 +15,8 @@ nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/numpy.cpp
   bindings/operand.cpp
   bindings/plan.cpp
+  bindings/quant.cpp
+  bindings/quantized.cpp
   bindings/torch.cpp
   bindings/transports.cpp
 )

@@ -4,6 +4,7 @@
 #include <nanobind/stl/pair.h>
 
 #include "module.hpp"
+#include "quantized.hpp"
 #include "slantile/pack.hpp"
 
 namespace slantile::python {
@@ -78,6 +79,7 @@ nb::object make_plain(nb::handle z) {
 }
 
 nb::object make_packed(nb::handle b) {
+  if (is_quantized(b)) return pack_quantized(b);
   const Array source = import_matrices(b, "b", Access::detached);
   const auto pack_one = [](const Matrix& matrix) {
     return nb::cast(without_gil([&] { return PackedMatrix(matrix); }));
@@ -145,7 +147,7 @@ void bind_packed(nb::module_& module) {
   });
   module.def("pack", &make_packed, "b"_a,
              "A copy of `b` [K, N] laid out for repeated use, accepted wherever `b` is.\n\n"
-             "A stack [G, K, N] gives a list of G.");
+             "A stack [G, K, N] gives a list of G, and a Quantized gives a PackedQuantized.");
 }
 
 }  // namespace

@@ -65,4 +65,5 @@ NB_MODULE(_core, module) {
   bind_masked(module);
   bind_matmul(module);
   bind_plan(module);
+  bind_quant(module);
 }

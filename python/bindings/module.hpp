@@ -18,6 +18,8 @@ void bind_dist(nb::module_& module);
 void bind_masked(nb::module_& module);
 void bind_matmul(nb::module_& module);
 void bind_plan(nb::module_& module);
+/// After bind_plan, to whose `plan` it adds a form.
+void bind_quant(nb::module_& module);
 
 /// A slantile.Plan; nothing for None.
 std::optional<Plan> import_plan(nb::handle object);

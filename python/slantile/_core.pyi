@@ -1,11 +1,12 @@
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypedDict, type_check_only
+from typing import Any, Literal, TypeAlias, TypedDict, overload, type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import NotRequired, Unpack
 
 from slantile._plan import Plan, Trial
+from slantile._quant import FlatPlan, PackedQuantized, Quantized
 
 # NumPy's, torch's, or any other with DLPack. No one protocol describes them all.
 _Array: TypeAlias = Any
@@ -49,6 +50,7 @@ class ReadProbe:
     def __init__(self, size: int) -> None: ...
     def measure(self) -> float: ...
 
+def measure_int8_rate(seconds: float) -> float: ...
 def measure_fma_rate(seconds: float) -> float: ...
 def matmul(
     a: _Array,
@@ -86,12 +88,45 @@ def grouped_matmul(
     out_dtype: _DType = None,
     plan: Plan | None = None,
 ) -> _Array: ...
+def flat_quant(
+    x: _Array,
+    p1: _Array,
+    p2: _Array | None = None,
+    *,
+    format: str = "int4",
+    clip_ratio: float = 1.0,
+    dst_max: float = 0.0,
+    strategy: str | None = None,
+) -> Quantized: ...
+def quantize(
+    x: _Array, format: str = "int4", *, clip_ratio: float = 1.0, dst_max: float = 0.0
+) -> Quantized: ...
+def dequantize(q: Quantized) -> _Array: ...
+def quant_matmul(
+    xq: Quantized,
+    wq: Quantized | PackedQuantized,
+    *,
+    bias: _Array | None = None,
+    out: _Array | None = None,
+    out_dtype: _DType = None,
+) -> _Array: ...
 def pack(b: _Array) -> Any: ...
 def to_nz(x: _Array) -> NzMatrix: ...
 def from_nz(z: NzMatrix | PackedMatrix) -> _Array: ...
 def tile_order(
     rows: int, cols: int, order: str = "diagonal", group: int = 8
 ) -> NDArray[np.int64]: ...
+@overload
+def plan(
+    *,
+    op: Literal["flat_quant"],
+    tokens: int,
+    m: int,
+    n: int,
+    has_p2: bool = True,
+    strategy: str | None = None,
+) -> FlatPlan: ...
+@overload
 def plan(**problem: Unpack[_Problem]) -> Plan: ...
 def candidates(**problem: Unpack[_Problem]) -> list[Plan]: ...
 def tune(

@@ -34,7 +34,9 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def add_problem_options(parser: argparse.ArgumentParser) -> None:
+def add_problem_options(
+    parser: argparse.ArgumentParser, operators: tuple[str, ...] = OPERATORS
+) -> None:
     """Everything about a problem but its sizes."""
     add_dtype(parser, "--dtype", "the type of a (default: bfloat16)")
     add_dtype(parser, "--b-dtype", "the type of b (default: that of a)")
@@ -42,7 +44,7 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--b-layout", choices=LAYOUTS, help="default: row; nn.Linear's is col, and packed is nz"
     )
-    parser.add_argument("--op", choices=OPERATORS, help="default: matmul")
+    parser.add_argument("--op", choices=operators, help="default: matmul")
     parser.add_argument("--batch", type=size, help="how many such products (default: 1)")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import slantile as st
-from slantile.cli import common
+from slantile.cli import common, flat_plan
 
 _KERNELS = {
     "tiled": "widens blocks of both operands to float32, then runs the register-tiled microkernel",
@@ -21,9 +21,11 @@ _ORDERS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--m", type=common.size, required=True, help="rows of a")
-    parser.add_argument("--k", type=common.size, required=True, help="columns of a, rows of b")
+    parser.add_argument("--k", type=common.size, help="columns of a, rows of b")
     parser.add_argument("--n", type=common.size, required=True, help="columns of b")
-    common.add_problem_options(parser)
+    common.add_problem_options(parser, (*common.OPERATORS, "flat_quant"))
+    parser.add_argument("--tokens", type=common.size, help="for flat_quant: how many, each M x N")
+    parser.add_argument("--no-p2", action="store_true", help="for flat_quant: without p2")
     parser.add_argument("--order", choices=_ORDERS, help="show the plan with this tile order")
     parser.add_argument("--group", type=common.size, help="show the plan with this group size")
     parser.add_argument(
@@ -60,6 +62,12 @@ def _explain(problem: dict[str, Any], plan: st.Plan, grid: tuple[int, int]) -> d
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.op == "flat_quant":
+        return flat_plan.run(args)
+    if args.tokens or args.no_p2:
+        raise ValueError("--tokens and --no-p2 need --op flat_quant")
+    if args.k is None:
+        raise ValueError("a product needs --k")
     sizes = {"m": args.m, "k": args.k, "n": args.n}
     problem: dict[str, Any] = sizes | common.PROBLEM_DEFAULTS | common.given_problem_options(args)
     chosen = st.plan(**problem)

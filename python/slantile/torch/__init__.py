@@ -1,15 +1,20 @@
 """slantile in PyTorch. Importing this package registers `torch.ops.slantile.*`."""
 
-from slantile.torch import ops
+from slantile._quant import flat_factors
+from slantile.torch import ops, quant_ops
 from slantile.torch.layers import Linear, accelerate
 from slantile.torch.llama import shard_llama
 from slantile.torch.parallel import ColumnParallelLinear, RowParallelLinear
+from slantile.torch.quant_linear import FlatQuantLinear
 
 __all__ = [
     "ColumnParallelLinear",
+    "FlatQuantLinear",
     "Linear",
     "RowParallelLinear",
     "accelerate",
+    "flat_factors",
     "ops",
+    "quant_ops",
     "shard_llama",
 ]

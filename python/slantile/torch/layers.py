@@ -38,7 +38,7 @@ def _is_supported(tensor: Tensor, compiling: bool) -> bool:
     )
 
 
-def _is_observed() -> bool:
+def is_observed() -> bool:
     """Whether a dispatch mode, forward-mode AD or a tracer needs to see torch's own operators."""
     return _count_dispatch_modes() > 0 or forward_ad._current_level >= 0 or _is_tracing()
 
@@ -49,7 +49,7 @@ def _affine_in_general(x: Tensor, layer: Any, transposed: bool) -> Tensor | None
     compiling = torch.compiler.is_compiling()
     if not all(_is_supported(tensor, compiling) for tensor in tensors):
         return None
-    if torch._C._are_functorch_transforms_active() or (not compiling and _is_observed()):
+    if torch._C._are_functorch_transforms_active() or (not compiling and is_observed()):
         return None
 
     if torch.is_autocast_enabled("cpu"):
@@ -71,7 +71,7 @@ def affine(x: Tensor, layer: nn.Module, transposed: bool) -> Tensor | None:
     """x @ weight + bias, or x @ weight.T + bias; None for a call that is better left to torch."""
     # Decoding comes here hundreds of times a token, with caches that the weights have just emptied.
     # So plain inference asks torch as little as it can, and lets the library refuse odd tensors.
-    if not (is_dynamo_compiling() or is_grad_enabled() or _is_autocasting() or _is_observed()):
+    if not (is_dynamo_compiling() or is_grad_enabled() or _is_autocasting() or is_observed()):
         parameters = layer._parameters
         weight, bias = parameters.get("weight"), parameters.get("bias", NotImplemented)
         if (

@@ -1,0 +1,199 @@
+"""The 4-bit linear layer, for inference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from slantile import _core
+from slantile._quant import PackedQuantized, Quantized
+from slantile.torch import layers, quant_ops
+
+# Weights are widened to float32 this many values at a time.
+_VALUES_PER_STEP = 1 << 22
+
+
+@torch.library.custom_op("slantile::_refuse_gradient", mutates_args=())
+def _refuse_gradient(grad: Tensor, cols: int) -> Tensor:
+    """An operator, so that a compiled model fails when `backward` runs, not when it is traced."""
+    raise RuntimeError("FlatQuantLinear has no gradient: it is for inference")
+
+
+@_refuse_gradient.register_fake
+def _(grad: Tensor, cols: int) -> Tensor:
+    return grad.new_empty((*grad.shape[:-1], cols))
+
+
+class _NoGradient(torch.autograd.Function):
+    """Keeps a result in the graph. A detached one would silently spoil the model's gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, input: Tensor) -> Tensor:
+        ctx.cols = input.shape[-1]
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, _refuse_gradient(grad, ctx.cols)
+
+
+class FlatQuantLinear(nn.Module):
+    """quant_matmul(flat_quant(x, p1, p2), weight) + bias, in the type of `x`.
+
+    `weight` [out_features, in_features] already holds the inverse of the transform; `from_linear`
+    makes it from a plain layer. It is kept packed, as bytes, and so is safe from `.to(dtype)`.
+    `format` is that of the activations: "int8" over int4 weights, or else the weights' own.
+    """
+
+    p1: Tensor
+    p2: Tensor | None
+    bias: Tensor | None
+    weight_codes: Tensor
+    weight_scales: Tensor
+
+    def __init__(
+        self,
+        weight: Quantized | PackedQuantized,
+        p1: Tensor,
+        p2: Tensor | None = None,
+        bias: Tensor | None = None,
+        *,
+        format: str | None = None,
+        clip_ratio: float = 1.0,
+        dst_max: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if not isinstance(weight, Quantized | PackedQuantized):
+            raise TypeError(f"weight is of type {type(weight).__name__}; expected a Quantized")
+        packed = _core.pack(weight) if isinstance(weight, Quantized) else weight
+        self.out_features, self.in_features = packed.shape
+        self.format = packed.format if format is None else format
+        self.clip_ratio = clip_ratio
+        self.dst_max = dst_max
+        for name, tensor in (("p1", p1), ("p2", p2), ("bias", bias)):
+            self.register_buffer(name, None if tensor is None else tensor.detach().clone())
+        self.register_buffer("weight_codes", torch.as_tensor(packed.codes))
+        self.register_buffer("weight_scales", torch.as_tensor(packed.scales))
+        # With no tokens the operators only check their arguments, which reports mistakes now.
+        self._multiply(p1.new_empty((0, self.in_features)), packed, p1.dtype)
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Linear,
+        p1: Tensor,
+        p2: Tensor | None = None,
+        *,
+        format: str = "int4",
+        clip_ratio: float = 1.0,
+        dst_max: float = 0.0,
+        weight_clip_ratio: float = 1.0,
+    ) -> "FlatQuantLinear":
+        """The layer that approximates `linear`, with the factors' inverses folded into its weights.
+
+        The factors are rounded to the type of the weights first, and those are what is inverted.
+        """
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"linear is of type {type(linear).__name__}; expected an nn.Linear")
+        weight = linear.weight.detach()
+        p1 = p1.detach().to(weight.dtype)
+        p2 = None if p2 is None or p2.shape == (0, 0) else p2.detach().to(weight.dtype)
+        _core.flat_quant(weight[:0], p1, p2, format=format, clip_ratio=clip_ratio, dst_max=dst_max)
+        if not 0 < weight_clip_ratio <= 1 or (format == "mxfp4" and weight_clip_ratio != 1):
+            raise ValueError(
+                f"weight_clip_ratio is {weight_clip_ratio}; expected more than 0 and at most 1, "
+                "and 1 with mxfp4"
+            )
+        folded = _fold(weight, p1, p2, quant_ops.weight_format(format), weight_clip_ratio, dst_max)
+        return cls(
+            folded, p1, p2, linear.bias, format=format, clip_ratio=clip_ratio, dst_max=dst_max
+        )
+
+    @property
+    def weight(self) -> PackedQuantized:
+        return PackedQuantized(
+            self.weight_codes,
+            self.weight_scales,
+            quant_ops.weight_format(self.format),
+            (self.out_features, self.in_features),
+        )
+
+    def _multiply(self, rows: Tensor, weight: PackedQuantized, dtype: torch.dtype) -> Tensor:
+        xq = _core.flat_quant(
+            rows,
+            self.p1,
+            self.p2,
+            format=self.format,
+            clip_ratio=self.clip_ratio,
+            dst_max=self.dst_max,
+        )
+        result: Tensor = _core.quant_matmul(xq, weight, bias=self.bias, out_dtype=dtype)
+        return result
+
+    def _multiply_through_ops(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        codes, scales = quant_ops.flat_quant(
+            rows, self.p1, self.p2, self.format, self.clip_ratio, self.dst_max
+        )
+        result: Tensor = quant_ops.quant_matmul(
+            codes,
+            scales,
+            self.weight_codes,
+            self.weight_scales,
+            self.format,
+            [self.out_features, self.in_features],
+            self.bias,
+            dtype,
+        )
+        return result
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim == 0 or input.shape[-1] != self.in_features:
+            raise ValueError(
+                f"input has shape {list(input.shape)}; expected [..., {self.in_features}]"
+            )
+        # Two dimensions, so that [batch, M, N] is never taken for tokens of M x N.
+        rows = input.detach().reshape(-1, self.in_features)
+        if torch.is_autocast_enabled("cpu"):
+            rows = rows.to(self.p1.dtype)
+        if torch.compiler.is_compiling() or layers.is_observed():
+            result = self._multiply_through_ops(rows, input.dtype)
+        else:
+            result = self._multiply(rows, self.weight, input.dtype)
+        result = result.view(*input.shape[:-1], self.out_features)
+        if input.requires_grad and torch.is_grad_enabled():
+            result = _NoGradient.apply(result, input)
+        return result
+
+    def extra_repr(self) -> str:
+        m = self.p1.shape[0]
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"factors={m}x{self.in_features // m}, format={self.format!r}, "
+            f"bias={self.bias is not None}"
+        )
+
+
+def _inverse_transposed(factor: Tensor, name: str) -> Tensor:
+    wide = factor.double()
+    # Past this, float32 weights lose more to rounding than 4-bit codes do.
+    if not wide.isfinite().all() or not torch.linalg.cond(wide) < 2.0**20:
+        raise ValueError(f"{name} is singular, nearly so, or not finite; expected it to invert")
+    inverse: Tensor = torch.linalg.inv(wide)
+    return inverse.T.float()
+
+
+def _fold(
+    weight: Tensor, p1: Tensor, p2: Tensor | None, format: str, clip_ratio: float, dst_max: float
+) -> Quantized:
+    """Quantises p1^-T @ w @ p2^-T for each row w, which undoes the transform of x."""
+    left = _inverse_transposed(p1, "p1")
+    right = None if p2 is None else _inverse_transposed(p2, "p2")
+    parts = [
+        _core.flat_quant(
+            rows.float(), left, right, format=format, clip_ratio=clip_ratio, dst_max=dst_max
+        )
+        for rows in weight.split(_VALUES_PER_STEP // weight.shape[1])
+    ]
+    codes = torch.cat([part.codes for part in parts])
+    scales = torch.cat([part.scales for part in parts])
+    return Quantized(codes, scales, format, (weight.shape[0], weight.shape[1]))
