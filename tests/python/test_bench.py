@@ -16,7 +16,7 @@ from slantile import _core
 from slantile.bench import ceilings, data, suite, timer
 from slantile.bench.case import BEST_PEER, Case, CeilingTiming, Contender, Result, Timing
 from slantile.bench.peers import LIBRARIES, Peers
-from slantile.bench.suites import dot, growth, masked, matmul, orders, plans
+from slantile.bench.suites import dot, flat_quant, growth, masked, matmul, orders, plans, quant
 from slantile.cli import main
 
 BRIEF = ["--seconds", "0", "--rounds", "1", "--peers", "numpy"]
@@ -37,6 +37,7 @@ def session():
 
 def test_ceilings_are_measured_on_every_instruction_set(isa):
     assert 0 < _core.measure_fma_rate(0.001) < math.inf
+    assert 0 < _core.measure_int8_rate(0.001) < math.inf
     assert 0 < _core.ReadProbe(2**20).measure() < math.inf
 
 
@@ -128,6 +129,7 @@ def test_every_matmul_peer_computes_the_product(session, shape, dtype):
 
 
 DENSE, BATCH = matmul.Shape(20, 32, 48), masked.Shape(5, 9, 32, 48)
+TOKENS = flat_quant.Shape(9, 8, 12)
 ROWS = {
     "odd": lambda *args: matmul.odd_against_even(DENSE, *args),
     "threads": lambda *args: matmul.two_threads_against_one(DENSE, *args),
@@ -136,6 +138,9 @@ ROWS = {
     "grouped": lambda *args: masked.against_peers(BATCH, *args, grouped=True),
     "long": lambda *args: masked.one_long_entry(BATCH, *args, grouped=False),
     "dot": lambda session, _dtype: dot.against_peers(1000, session, "float32"),
+    "flat": lambda *args: flat_quant.against_peers(TOKENS, *args, compiled=False),
+    "flat-mxfp4": lambda *args: flat_quant.mxfp4_against_int4(TOKENS, *args),
+    "layer": lambda *args: quant.whole_layer(DENSE, "int4", *args),
     "orders": lambda *args: orders.each_order(DENSE, 16, *args),
     "entries": lambda *args: growth.more_entries("grouped_matmul", BATCH, *args),
 }
@@ -144,6 +149,15 @@ ROWS = {
 @pytest.mark.parametrize("name", ROWS)
 def test_every_kind_of_row_runs(session, name):
     check_everyone_is_right(session, ROWS[name])
+
+
+@pytest.mark.parametrize("format", ["int4", "int8", "mxfp4"])
+def test_every_4_bit_peer_computes_the_product(session, format):
+    if not (session.peers.ggml or (session.peers.torch and format != "mxfp4")):
+        pytest.skip("no peer for this format is installed")
+    check_everyone_is_right(
+        session, lambda *args: quant.against_peers(matmul.Shape(5, 256, 64), format, *args)
+    )
 
 
 def test_scratch_beyond_the_bound_fails(session, monkeypatch):

@@ -1,4 +1,4 @@
-"""The ceilings that the floating-point suites share."""
+"""The ceilings that the suites share."""
 
 import functools
 
@@ -14,4 +14,5 @@ def _read_probe() -> _core.ReadProbe:
 
 
 FMA = Ceiling("FMA ceiling", "GFLOP/s", _core.measure_fma_rate)
+INT8 = Ceiling("int8 ceiling", "GOP/s", _core.measure_int8_rate)
 READ = Ceiling("read ceiling", "GB/s", lambda _seconds: _read_probe().measure())

@@ -158,7 +158,7 @@ def _load_peers(wanted: list[str] | None) -> Peers:
     peers = Peers(wanted or LIBRARIES, st.get_num_threads())
     for name in wanted or []:
         if name in LIBRARIES and name not in peers.versions:
-            raise ModuleNotFoundError(name=name)
+            raise ModuleNotFoundError(name="llama-cpp-python" if name == "ggml" else name)
     return peers
 
 

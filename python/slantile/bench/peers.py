@@ -16,9 +16,10 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from slantile.bench.data import DTYPES, SHORT_NAMES, Array, aligned
+from slantile.bench.ggml import Ggml
 from slantile.bench.mkl import Mkl
 
-LIBRARIES = ("torch", "mkl", "numpy")
+LIBRARIES = ("torch", "mkl", "numpy", "ggml")
 MKL_SGEMM = "MKL sgemm"
 
 # bind(a, b) gives a call that writes a @ b to its argument.
@@ -39,6 +40,7 @@ class Peers:
     def __init__(self, wanted: Collection[str], threads: int) -> None:
         self.torch: Any = None
         self.mkl: Mkl | None = None
+        self.ggml: Ggml | None = None
         self.numpy = "numpy" in wanted
         threadpool_limits(threads, user_api="blas")
         # torch first: it has an MKL of its own, and would otherwise bind to parts of the other.
@@ -49,10 +51,15 @@ class Peers:
         if "mkl" in wanted:
             with contextlib.suppress(ModuleNotFoundError):
                 self.mkl = Mkl(threads)
+        if "ggml" in wanted:
+            with contextlib.suppress(ModuleNotFoundError):
+                self.ggml = Ggml(threads)
 
     @property
     def versions(self) -> dict[str, str]:
-        return {name: importlib.metadata.version(name) for name in LIBRARIES if getattr(self, name)}
+        packages = [name for name in LIBRARIES if name != "ggml" and getattr(self, name)]
+        versions = {name: importlib.metadata.version(name) for name in packages}
+        return versions | ({"ggml": self.ggml.version} if self.ggml else {})
 
     def tensor(self, array: Array) -> Any:
         """The same memory, for torch."""

@@ -19,6 +19,8 @@ SUITES = {
     "matmul": "language-model shapes, beside torch, MKL and NumPy",
     "masked": "masked_bmm and grouped_matmul, by BxMxKxN",
     "dot": "dot, called from Python",
+    "flat_quant": "the transform and quantisation, by TxMxN, beside torch eager and compiled",
+    "quant": "quant_matmul beside ggml, torch int4 and oneDNN int8, and the whole 4-bit layer",
     "growth": "time and scratch at ten times the size",
     "plans": "untuned plans against tuned ones",
     "orders": "the three tile orders",

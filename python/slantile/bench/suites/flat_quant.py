@@ -1,0 +1,119 @@
+"""The fused transform and quantisation, against the same steps in PyTorch."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import slantile as st
+from slantile.bench.case import BEST_PEER, Case, Contender
+from slantile.bench.ceilings import FMA
+from slantile.bench.data import DTYPES, SHORT_NAMES, Array, normal
+from slantile.bench.suite import Row, Session
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    tokens: int
+    m: int
+    n: int
+
+    def __str__(self) -> str:
+        return f"{self.tokens}x{self.m}x{self.n}"
+
+    @property
+    def flop(self) -> float:
+        return 2.0 * self.tokens * self.m * self.n * (self.m + self.n)
+
+
+_TARGETS = {
+    Shape(2048, 64, 64): {BEST_PEER: 3.0, FMA.name: 0.7},
+    Shape(2048, 112, 128): {BEST_PEER: 3.0, FMA.name: 0.7},
+    Shape(2048, 24, 24): {BEST_PEER: 4.0},
+    Shape(1, 64, 64): {BEST_PEER: 4.0},
+}
+_CHECKED_TOKENS = 8
+
+
+def rotation(size: int, dtype: str) -> Array:
+    matrix = np.linalg.qr(np.random.default_rng(size).standard_normal((size, size))).Q
+    return matrix.astype(DTYPES[dtype])
+
+
+def _in_torch(x: Any, p1: Any, p2: Any, compute: Any) -> tuple[Any, Any]:
+    """With `compute` float32, the products go to the fastest routines that torch has."""
+    t = (x.to(compute) @ p2).to(x.dtype).to(compute)
+    z = (p1 @ t).flatten(1).float()
+    scales = z.abs().amax(1) / 7
+    codes = (z / scales[:, None]).round_().clamp_(-8, 7).char()
+    return (codes[:, ::2] & 15 | codes[:, 1::2] << 4).byte(), scales
+
+
+class _Operands:
+    def __init__(self, shape: Shape, dtype: str) -> None:
+        self.x = normal(dataclasses.astuple(shape), dtype, seed=1)
+        self.p1, self.p2 = rotation(shape.m, dtype), rotation(shape.n, dtype)
+
+    def check(self, result: Any, _turn: int) -> float:
+        """Against float64: half a step between codes, and a little for the 16-bit roundings."""
+        if not isinstance(result, st.Quantized):
+            codes, scales = (each.numpy() for each in result)
+            result = st.Quantized(codes, scales, "int4", (len(self.x), self.x[0].size))
+        last = slice(-_CHECKED_TOKENS, None)
+        x, p1, p2 = (each.astype(np.float64) for each in (self.x[last], self.p1, self.p2))
+        # MXFP4 saturates at 6 what may be nearly 8.
+        block, half_step = (32, 1 / 4) if result.format == "mxfp4" else (x[0].size, 1 / 14)
+        exact = (p1 @ x @ p2).reshape(-1, block)
+        allowed = np.abs(exact).max(axis=1, keepdims=True) * (half_step + 0.01)
+        error = float(
+            (np.abs(st.dequantize(result)[last].reshape(-1, block) - exact) / allowed).max()
+        )
+        return math.inf if math.isnan(error) else error
+
+    def ours(self, name: str, format: str) -> Contender:
+        x, p1, p2 = self.x, self.p1, self.p2
+        return Contender(name, lambda _turn: st.flat_quant(x, p1, p2, format=format), ours=True)
+
+
+def against_peers(shape: Shape, session: Session, dtype: str, *, compiled: bool = True) -> Case:
+    operands, torch = _Operands(shape, dtype), session.peers.torch
+    contenders = [operands.ours("slantile", "int4")]
+
+    def add(name: str, function: Any, compute: Any) -> None:
+        x, p1, p2 = map(session.peers.tensor, (operands.x, operands.p1, operands.p2))
+        p1, p2 = p1.to(compute).contiguous(), p2.to(compute).contiguous()
+        function(x, p1, p2, compute)  # the first call may compile
+        contenders.append(Contender(name, lambda _turn: function(x, p1, p2, compute)))
+
+    if torch:
+        torch.compiler.reset()
+        for name in dict.fromkeys([dtype, "float32"]):
+            add(f"torch {SHORT_NAMES[name]}", _in_torch, getattr(torch, name))
+            if compiled:
+                function = torch.compile(_in_torch, dynamic=False)
+                add(f"compiled {SHORT_NAMES[name]}", function, getattr(torch, name))
+    plan = st.plan(op="flat_quant", tokens=shape.tokens, m=shape.m, n=shape.n)
+    return Case(
+        contenders,
+        operands.check,
+        shape.flop,
+        ceilings={FMA: shape.flop},
+        targets=_TARGETS.get(shape, {}),
+        facts={"strategy": plan.strategy},
+    )
+
+
+def mxfp4_against_int4(shape: Shape, _session: Session, dtype: str) -> Case:
+    operands = _Operands(shape, dtype)
+    contenders = [operands.ours("mxfp4", "mxfp4"), operands.ours("int4", "int4")]
+    return Case(contenders, operands.check, shape.flop, targets={"int4": 1 / 1.15})
+
+
+def rows() -> Iterator[Row]:
+    for shape in _TARGETS:
+        yield Row(str(shape), functools.partial(against_peers, shape))
+    for shape in _TARGETS:
+        yield Row(f"{shape}-mxfp4", functools.partial(mxfp4_against_int4, shape))
