@@ -87,7 +87,7 @@ ninja = cmake --build build/$(1) -j$(JOBS) $(if $(2),--target $(2))
 
 configure: $(environment)
 	$(call cmake,release,-DSLANTILE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
-	  -DSLANTILE_BENCH=ON -DSLANTILE_EXAMPLES=$(if $(wildcard examples/CMakeLists.txt),ON,OFF))
+	  -DSLANTILE_EXAMPLES=ON -DSLANTILE_BENCH=ON)
 
 release: configure
 	$(call ninja,release)
@@ -103,7 +103,8 @@ brief := --gtest_brief=1
 emulated := $(tests)_static $(brief) --gtest_filter=-*Process*
 
 test-native: release
-	$(call with,googletest,SLANTILE_TEST_SCALE=$(NATIVE_SCALE) build/release/$(tests) $(brief))
+	$(call with,googletest,SLANTILE_TEST_SCALE=$(NATIVE_SCALE) GTEST_BRIEF=1 \
+	  ctest --test-dir build/release --verbose --no-tests=error)
 
 test-python: release
 	PYTHONPATH=$(CURDIR)/python $(VENV)/bin/python -m pytest -q

@@ -53,7 +53,7 @@ TEST(Dot, RandomLengths) {
   for_seeds(200, [](Random& random) { check_dot(random, random.between(0, 20000)); });
 }
 
-TEST(Dot, BothIncrementsAlike) {
+TEST(Dot, BlasIncrements) {
   for_seeds(200, [](Random& random) {
     const DType dtype = random.pick(kFloatTypes);
     const int64_t n = random.between(1, random.pick({70, 5000}));

@@ -77,12 +77,14 @@ Values stack(const std::vector<Entry>& entries, Values Entry::*part) {
   return tall;
 }
 
-// Right padding, left padding or holes.
+enum class Padding : uint8_t { right, left, holes, any };
+
 std::vector<int64_t> random_mask(Random& random, const std::vector<int64_t>& lengths, int64_t m,
-                                 bool any_pattern) {
+                                 Padding padding) {
   std::vector<int64_t> mask;
   for (const int64_t length : lengths) {
-    const int64_t pattern = any_pattern ? random.between(0, 2) : 0;
+    const int64_t pattern =
+        padding == Padding::any ? random.between(0, 2) : static_cast<int64_t>(padding);
     for (int64_t i = 0; i < m; ++i) {
       const std::array valid{i < length, i >= m - length, random.between(0, m - 1) < length};
       mask.push_back(valid.at(pattern) ? 1 : 0);
@@ -108,7 +110,8 @@ TEST(MaskedBmm, RandomStridedBatches) {
     const std::vector<int64_t> lengths = random_lengths(random, count, p.m);
     const std::vector<int64_t> k_lengths = random_lengths(random, count, p.k);
     const std::vector<int64_t> n_lengths = random_lengths(random, count, p.n);
-    const std::vector<int64_t> mask = random_mask(random, lengths, p.m, by_mask);
+    const std::vector<int64_t> mask =
+        random_mask(random, lengths, p.m, by_mask ? Padding::any : Padding::right);
 
     const Numbers mask_memory(mask, random.pick(kMaskTypes));
     const Numbers m_memory(lengths, random.pick(kIntegerTypes));
@@ -148,7 +151,7 @@ TEST(MaskedBmm, ListsWhoseEntriesDifferInShapeAndLayout) {
     Product p = random_product(random, 30, 40, 50);
     const int64_t count = random.between(1, 4);
     const bool by_mask = random.one_in(2);
-    const auto unblocked_or_not = [&] {
+    const auto storage = [&] {
       return random.pick(
           {Storage::row, Storage::col, Storage::odd, Storage::nz, Storage::nz_transposed});
     };
@@ -160,12 +163,13 @@ TEST(MaskedBmm, ListsWhoseEntriesDifferInShapeAndLayout) {
       p.k = random_size(random, 40);
       p.n = random_size(random, 50);
       lengths.push_back(random.between(0, p.m));
-      const std::vector<int64_t> rows = random_mask(random, {lengths.back()}, p.m, by_mask);
+      const std::vector<int64_t> rows =
+          random_mask(random, {lengths.back()}, p.m, by_mask ? Padding::any : Padding::right);
       mask.insert(mask.end(), rows.begin(), rows.end());
       entries.push_back(make_entry(random, p, rows.data(), p.k, p.n,
                                    random_values(random, p.b_type, p.k, p.n), false));
-      a.emplace_back(entries.back().a, p.a_type, unblocked_or_not(), p.flush);
-      b.emplace_back(entries.back().b, p.b_type, unblocked_or_not(), p.flush);
+      a.emplace_back(entries.back().a, p.a_type, storage(), p.flush);
+      b.emplace_back(entries.back().b, p.b_type, storage(), p.flush);
     }
     const Numbers valid(by_mask ? mask : lengths);
     MaskedOptions options{.alpha = p.alpha, .beta = p.beta, .plan = p.plan};
@@ -203,7 +207,8 @@ TEST(MaskedBmm, MaskedRowsAreNeverTouched) {
     constexpr int64_t kRows = 30;
     constexpr int64_t kSide = 20;
     const int64_t page = SparseMemory::page_size();
-    const std::vector<int64_t> mask = random_mask(random, {random.between(0, kRows)}, kRows, true);
+    const std::vector<int64_t> mask =
+        random_mask(random, {random.between(0, kRows)}, kRows, Padding::any);
     SparseMemory memory(kRows * page);
     const Matrix a = Matrix::row_major(memory.data(), DType::f32, kRows, kSide, page / 4);
     const Matrix out = a.block(0, kSide, kRows, kSide);
@@ -222,6 +227,20 @@ TEST(MaskedBmm, MaskedRowsAreNeverTouched) {
       }
     });
   });
+}
+
+TEST(MaskedBmm, MoreRunsOfRowsThanTheScheduleHoldsAtOnce) {
+  SKIP_IF_SCALED_DOWN();
+  Random random(6);
+  const Product p{.m = 150000, .k = 2, .n = 3, .beta = 1};
+  const std::vector<int64_t> mask = random_mask(random, {p.m / 2}, p.m, Padding::holes);
+  const Entry entry = make_entry(random, p, mask.data(), p.k, p.n,
+                                 random_values(random, p.b_type, p.k, p.n), false);
+  const Input a(entry.a, p.a_type);
+  const Output out(entry.out, p.out_type);
+  masked_bmm(stacked(a.view(), 1000), Input(entry.b, p.b_type), stacked(out.view(), 1000),
+             {.mask = Numbers(mask).matrix(1000, 150), .beta = p.beta});
+  EXPECT_TRUE(out.holds(entry.expected));
 }
 
 TEST(MaskedBmm, RefusesBadMasksAndLengthsBeforeWriting) {

@@ -8,7 +8,6 @@
 namespace slantile::rig {
 namespace {
 
-constexpr std::array kKernels{Kernel::tiled, Kernel::stream};
 constexpr std::array kFlushes{Flush::front, Flush::back};
 constexpr std::array kDirectStorages{Storage::row, Storage::col, Storage::nz,
                                      Storage::nz_transposed};
@@ -52,6 +51,29 @@ TEST(Matmul, RandomProducts) {
 TEST(Matmul, RandomDeepProducts) {
   for_seeds(300, [](Random& random) {
     ASSERT_TRUE(matmul_is_exact(random_product(random, 30, 1100, 70)));
+  });
+}
+
+// Few columns run as the transposed product, with a bias for each row.
+TEST(Matmul, RandomTallProducts) {
+  for_seeds(150, [](Random& random) {
+    ASSERT_TRUE(matmul_is_exact(random_product(random, 700, random.pick({20, 20, 300}), 10)));
+  });
+}
+
+TEST(Matmul, RandomWideProducts) {
+  for_seeds(100, [](Random& random) {
+    Product product = random_product(random, 14, 20, 1500);
+    if (product.plan) product.plan->tile_n *= 8;
+    ASSERT_TRUE(matmul_is_exact(product));
+  });
+}
+
+TEST(Matmul, NanLeftInScratchIsHarmless) {
+  for_seeds(100, [](Random& random) {
+    Product product = random_product(random, 30, 300, 70);
+    product.poison_scratch = true;
+    ASSERT_TRUE(matmul_is_exact(product));
   });
 }
 

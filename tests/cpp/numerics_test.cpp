@@ -11,7 +11,6 @@ namespace slantile::rig {
 namespace {
 
 constexpr std::array k16BitTypes{DType::bf16, DType::f16};
-constexpr std::array kKernels{Kernel::tiled, Kernel::stream};
 
 // Every number of a 16-bit type. Scaled down: a sample, and those next to a change of regime.
 std::vector<float> numbers_of(DType dtype) {

@@ -15,7 +15,8 @@ int64_t whole_pages(int64_t size) {
 }
 
 void protect(std::byte* start, int64_t size, int access) {
-  if (mprotect(start, static_cast<size_t>(size), access) != 0) {
+  // qemu fails on an empty range.
+  if (size > 0 && mprotect(start, static_cast<size_t>(size), access) != 0) {
     throw std::system_error(errno, std::generic_category(), "mprotect");
   }
 }

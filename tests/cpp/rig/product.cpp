@@ -1,7 +1,9 @@
 #include "rig/product.hpp"
 
 #include <algorithm>
+#include <cstring>
 
+#include "cpu/parallel.hpp"
 #include "rig/cases.hpp"
 #include "slantile/matmul.hpp"
 #include "slantile/runtime.hpp"
@@ -48,6 +50,7 @@ testing::AssertionResult matmul_is_exact(const Product& p, const ProductData& da
   for (const std::string& isa : isas()) {
     set_isa(isa);
     const Output out(data.out, p.out_type, p.out_storage, p.flush);
+    if (p.poison_scratch) poison_scratch();
     matmul(a, b, out, options);
     testing::AssertionResult result = out.holds(expected);
     if (!result) return result << "\n  on " << isa << ": " << describe(p);
@@ -68,7 +71,7 @@ int64_t random_size(Random& random, int64_t most) {
 }
 
 Plan random_plan(Random& random) {
-  return {.kernel = random.pick({Kernel::tiled, Kernel::stream}),
+  return {.kernel = random.pick(kKernels),
           .tile_m = random.between(1, random.pick({4, 14, 100})),
           .tile_n = 16 * random.between(1, random.pick({3, 20})),
           .block_m = random.between(1, random.pick({14, 100})),
@@ -102,6 +105,11 @@ Product random_product(Random& random, int64_t most_m, int64_t most_k, int64_t m
   if (random.one_in(2)) p.plan = random_plan(random);
   p.threads = random.between(1, 6);
   return p;
+}
+
+void poison_scratch() {
+  constexpr int64_t kBytes = 8 << 20;
+  std::memset(cpu::Scratch(1, kBytes).of(0), static_cast<int>(kPoison), kBytes);
 }
 
 Plan plan_with(Kernel kernel) {

@@ -1,6 +1,7 @@
 // One description of a matmul call, and one check that applies every rig to it.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -9,6 +10,8 @@
 #include "slantile/plan.hpp"
 
 namespace slantile::rig {
+
+inline constexpr std::array kKernels{Kernel::tiled, Kernel::stream};
 
 struct Product {
   int64_t m = 1;
@@ -27,6 +30,7 @@ struct Product {
   float beta = 0;
   std::optional<Plan> plan;
   int64_t threads = 2;
+  bool poison_scratch = false;  ///< with NaN; otherwise it holds what the last call left
 };
 
 struct ProductData {
@@ -51,6 +55,9 @@ Plan random_plan(Random& random);
 
 /// Any types, layouts and options, with sizes up to these.
 Product random_product(Random& random, int64_t most_m, int64_t most_k, int64_t most_n);
+
+/// Fills the first 8 MiB of the scratch that this thread's next call will use with NaN.
+void poison_scratch();
 
 /// A plain plan that runs this kernel wherever it can run.
 Plan plan_with(Kernel kernel);
