@@ -72,7 +72,7 @@ environment := $(if $(filter build/venv,$(VENV)),build/venv/installed)
 # ---- Optional tools
 
 googletest := $(shell echo | $(CXX) -x c++ -include gtest/gtest.h -E - >/dev/null 2>&1 && echo ON || echo OFF)
-is_present = $(if $(filter googletest,$(1)),$(filter ON,$(googletest)),$(shell command -v $(1)))
+is_present = $(if $(filter googletest,$(1)),$(filter ON,$(googletest)),$(shell command -v $(1) 2>/dev/null))
 missing = $(strip $(foreach tool,$(1),$(if $(call is_present,$(tool)),,$(tool))))
 
 # $(call with,TOOLS,COMMAND) runs the command. Without the tools it is skipped, or fails in CI.
@@ -117,9 +117,11 @@ test-sanitizers: $(environment)
 test-symbols: static
 	$(call with,googletest,tests/emulated/check_symbols.sh build/release)
 
+# qemu would warn of each system-level feature that it lacks, for each thread.
+quietly := ,check=off
 # $(call qemu,CPU,ISA). Naming the set makes it an error if the CPU turns out to lack it.
 qemu = $(call with,googletest qemu-x86_64,SLANTILE_TEST_SCALE=$(QEMU_SCALE) SLANTILE_TEST_ISAS=$(2) \
-  OMP_WAIT_POLICY=passive qemu-x86_64 -cpu $(1),check=off build/release/$(emulated))
+  OMP_WAIT_POLICY=passive qemu-x86_64 -cpu $(1)$(quietly) build/release/$(emulated))
 
 test-nehalem: static
 	$(call qemu,Nehalem,portable)
