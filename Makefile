@@ -129,7 +129,7 @@ test-nehalem: static
 test-haswell: static
 	$(call qemu,Haswell,avx2)
 
-BOCHS_ISAS ?= avx512
+BOCHS_ISAS ?= avx512,avx512_vnni
 test-bochs: static
 	$(call with,googletest bochs-bin cpio lz4 apt-get,SLANTILE_TEST_SCALE=$(BOCHS_SCALE) \
 	  SLANTILE_TEST_ISAS=$(BOCHS_ISAS) OMP_WAIT_POLICY=passive \
