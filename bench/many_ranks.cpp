@@ -25,7 +25,7 @@ constexpr int64_t kChannels = 28672;
 constexpr double kFlopRate = 2e12;
 constexpr double kByteRate = 25e9 / 8;
 constexpr double kLatency = 20e-6;
-constexpr double kWideningRows = 5;
+constexpr double kWideningRows = 2;
 constexpr int64_t kRoom = int64_t{1} << 28;
 
 /// Address space that stands for operands and workspaces, and is never touched.
@@ -154,7 +154,7 @@ double simulate(Kind kind, int ranks) {
 }
 
 void report(const char* name, Kind kind, double bytes_per_element) {
-  constexpr double kChunks = 8;
+  constexpr double kChunks = 16;
   for (const int ranks : {2, 8, 16, 32, 64}) {
     const double product = product_seconds(kTokens, kWidth, kChannels / ranks);
     const double link = (1 - 1.0 / ranks) * kTokens * kWidth * bytes_per_element / kByteRate;

@@ -7,7 +7,6 @@
 #include <optional>
 #include <span>
 
-#include "slantile/pack.hpp"
 #include "slantile/view.hpp"
 
 namespace slantile::dist {
@@ -34,10 +33,8 @@ class Device {
   /// Never frees or reuses the workspace, which a failed transport may still write to.
   virtual void abandon_workspace() noexcept = 0;
 
-  /// A copy of `b`, if that makes `products` multiplications by it faster.
-  virtual std::optional<PackedMatrix> pack(const ConstMatrix& /*b*/, int64_t /*products*/) {
-    return std::nullopt;
-  }
+  /// `b`, or a copy that makes `products` multiplications faster and lasts until the next one.
+  virtual ConstMatrix pack(const ConstMatrix& b, int64_t /*products*/) { return b; }
 
   virtual void multiply(const ConstMatrix& a, const ConstMatrix& b,
                         const std::optional<ConstVector>& bias, const Matrix& out) = 0;

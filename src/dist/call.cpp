@@ -190,8 +190,7 @@ void Call::prepare(const ConstMatrix& b, int64_t products) {
   b_ = b;
   if (products == 1) return;
   rounds_.keep_moving();
-  timeline_.run(Activity::copy, [&] { packed_ = device_.pack(b, products); });
-  if (packed_) b_ = *packed_;
+  timeline_.run(Activity::copy, [&] { b_ = device_.pack(b, products); });
 }
 
 void Call::multiply(const ConstMatrix& a, Range rows, const std::optional<ConstVector>& bias,

@@ -79,7 +79,6 @@ class Call {
   Device& device_;
   Timeline timeline_;
   Rounds rounds_;
-  std::optional<PackedMatrix> packed_;
   ConstMatrix b_;
 };
 

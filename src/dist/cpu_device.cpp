@@ -11,6 +11,7 @@
 #include "ops/planning.hpp"
 #include "ops/validate.hpp"
 #include "slantile/matmul.hpp"
+#include "slantile/pack.hpp"
 
 namespace slantile::dist {
 namespace {
@@ -72,6 +73,29 @@ class Adder {
   int64_t across_;
 };
 
+/// `to_nz` for contiguous columns, through the kernels' transposition, which is several times
+/// faster. The padding is left as it is.
+Matrix transpose_to_nz(const ConstMatrix& from, std::byte* to) {
+  constexpr int64_t kRows = 256;
+  const cpu::GemmKernels& kernels = cpu::active_isa().kernels->gemm;
+  const Matrix nz = Matrix::nz(to, from.dtype, from.rows, from.cols);
+  const auto copy_block = [&](int64_t /*worker*/, int64_t block) {
+    alignas(kCacheLine) std::array<float, kRows * kBlockWidth> wide;
+    std::array<float, kBlockWidth> nothing;
+    nothing.fill(-0.0F);  // +0 would change the sign of a zero
+    const Range cols = Range{0, from.cols}.piece(block * kBlockWidth, kBlockWidth);
+    for (int64_t row = 0; row < from.rows; row += kRows) {
+      const int64_t rows = smaller(kRows, from.rows - row);
+      kernels.widen(from.block(row, cols.begin, rows, cols.size()),
+                    {wide.data(), kBlockWidth, kernels.panel_cols});
+      kernels.finish({wide.data(), kBlockWidth, nothing.data(), false, 1, 0,
+                      nz.block(row, cols.begin, rows, cols.size())});
+    }
+  };
+  cpu::parallel_for(ceil_div(from.cols, kBlockWidth), threads_for(nz), copy_block);
+  return nz;
+}
+
 bool has_plain_rows(const ConstMatrix& matrix) {
   return matrix.blocked == Blocked::none && matrix.col_stride == size_of(matrix.dtype);
 }
@@ -84,37 +108,41 @@ void CpuDevice::check() const {
 }
 
 int64_t CpuDevice::chunks_for(int64_t m, int64_t k, int64_t n) const {
-  // Each product widens all of `b` again, which takes as long as multiplying five more rows.
-  constexpr int64_t kChunkRows = 256;
+  // Each product widens all of `b` again, in the time of 2 more rows if it is packed and 8 if not.
+  // Packing takes that of 30, so it pays for a tall product only.
+  const int64_t chunk_rows = m >= 1536 ? 128 : 384;
   // Multiply-adds that dwarf the cost of starting a message.
   constexpr double kLeastWork = 0x1p27;
   constexpr double kMostChunks = 32;
   const double work = static_cast<double>(m) * static_cast<double>(k) * static_cast<double>(n);
-  return smaller(ceil_div(m, kChunkRows),
+  return smaller(ceil_div(m, chunk_rows),
                  static_cast<int64_t>(std::min(work / kLeastWork, kMostChunks)));
 }
 
-std::byte* CpuDevice::workspace(int64_t bytes) {
-  if (bytes > capacity_) {
-    workspace_.reset();
-    capacity_ = 0;
-    workspace_ = allocate(bytes);
-    capacity_ = bytes;
+std::byte* CpuDevice::Kept::at_least(int64_t bytes) {
+  if (bytes > size) {
+    *this = {};
+    *this = {allocate(bytes), bytes};
   }
-  return workspace_.get();
+  return memory.get();
 }
+
+std::byte* CpuDevice::workspace(int64_t bytes) { return workspace_.at_least(bytes); }
 
 void CpuDevice::abandon_workspace() noexcept {
-  std::ignore = workspace_.release();
-  capacity_ = 0;
+  std::ignore = workspace_.memory.release();
+  workspace_.size = 0;
 }
 
-std::optional<PackedMatrix> CpuDevice::pack(const ConstMatrix& b, int64_t products) {
-  if (products < 3 || ops::layout_of(b) != Layout::strided) return std::nullopt;
+ConstMatrix CpuDevice::pack(const ConstMatrix& b, int64_t products) {
+  const Layout layout = ops::layout_of(b);
+  const int64_t fewest_that_pay = layout == Layout::strided ? 3 : 7;
+  if (products < fewest_that_pay || b.blocked != Blocked::none || b.empty()) return b;
   try {
-    return PackedMatrix(b);
+    std::byte* room = packed_.at_least(nz_bytes(b.dtype, b.rows, b.cols));
+    return layout == Layout::col ? transpose_to_nz(b, room) : to_nz(b, room);
   } catch (const Error&) {
-    return std::nullopt;  // no memory for the copy, and the original will do
+    return b;  // no memory for the copy, and the original will do
   }
 }
 

@@ -11,10 +11,10 @@ class CpuDevice final : public Device {
   [[nodiscard]] int64_t chunks_for(int64_t m, int64_t k, int64_t n) const override;
 
   std::byte* workspace(int64_t bytes) override;
-  [[nodiscard]] int64_t capacity() const override { return capacity_; }
+  [[nodiscard]] int64_t capacity() const override { return workspace_.size; }
   void abandon_workspace() noexcept override;
 
-  std::optional<PackedMatrix> pack(const ConstMatrix& b, int64_t products) override;
+  ConstMatrix pack(const ConstMatrix& b, int64_t products) override;
   void multiply(const ConstMatrix& a, const ConstMatrix& b, const std::optional<ConstVector>& bias,
                 const Matrix& out) override;
   void copy(const ConstMatrix& from, const Matrix& to) override;
@@ -22,8 +22,16 @@ class CpuDevice final : public Device {
            const Matrix& out) override;
 
  private:
-  Buffer workspace_;
-  int64_t capacity_ = 0;
+  /// Kept between calls, since touching new memory costs as much as filling it.
+  struct Kept {
+    std::byte* at_least(int64_t bytes);
+
+    Buffer memory;
+    int64_t size = 0;
+  };
+
+  Kept workspace_;
+  Kept packed_;
 };
 
 }  // namespace slantile::dist
