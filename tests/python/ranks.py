@@ -22,6 +22,7 @@ _LOOPBACK_ONLY = {
     "OMPI_ALLOW_RUN_AS_ROOT": 1,
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
     "OMP_NUM_THREADS": 1,
+    "RES_OPTIONS": "attempts:0",  # or torch's store asks a name server about its loopback clients
 }
 
 

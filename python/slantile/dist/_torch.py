@@ -1,5 +1,6 @@
 """Messages over a torch.distributed process group. Gloo moves them on a thread of its own."""
 
+import os
 import time
 import weakref
 from collections import deque
@@ -21,13 +22,18 @@ class TorchTransport:
         self.rank: int = group.rank()
         self.size: int = group.size()
         self._group = weakref.proxy(group)  # the group owns this, through the cache
+        self._has_one_core = hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == 1
         self._rounds: deque[list[Any]] = deque()
 
     def start(self, receives: _Messages, sends: _Messages) -> None:
-        """Begins a round. Receives come first: gloo sends nothing until it hears of one."""
+        """Begins a round."""
+        # Gloo sends nothing until it hears of the receive, so that news should not queue behind our
+        # data. But on one core, the data that it calls for would wake gloo's thread while our send
+        # holds the connection's lock, and that thread spins on the lock for a whole time slice.
+        order = [(self._group.recv, receives), (self._group.send, sends)]
         works = [
             post([torch.frombuffer(memory, dtype=torch.uint8)], peer, _TAG)
-            for post, messages in ((self._group.recv, receives), (self._group.send, sends))
+            for post, messages in (reversed(order) if self._has_one_core else order)
             for peer, memory in messages
         ]
         self._rounds.append(works)
