@@ -246,9 +246,10 @@ class Planner {
 
     // Tiles that run together share their operands through L3, which a square of them does best.
     const int64_t edge_bytes = (plan.tile_m + plan.tile_n) * plan.block_k * 4;
-    const auto side = static_cast<int64_t>(std::ceil(std::sqrt(plan.threads)));
+    const auto side = std::bit_floor(static_cast<uint64_t>(std::sqrt(plan.threads)));
     plan.order = TileOrder::panel;
-    plan.group = std::max<int64_t>(std::min(side, machine().l3_bytes / edge_bytes), 2);
+    plan.group = std::clamp<int64_t>(machine().l3_bytes / edge_bytes, 2,
+                                     std::max<int64_t>(static_cast<int64_t>(side), 4));
     plan.scratch_bytes = scratch_bytes(plan, shape_);
     return plan;
   }
