@@ -30,7 +30,7 @@ struct Workspace {
 
   [[nodiscard]] int64_t bytes() const { return kLinesBytes + a_bytes + b_bytes + sums_bytes; }
 
-  static constexpr int64_t kLinesBytes = 3 * LineList::kBytes;
+  static constexpr int64_t kLinesBytes = 4 * LineList::kBytes;
   int64_t block_m;
   int64_t block_n;
   int64_t blocks_of_k;
@@ -49,7 +49,8 @@ class TileRun {
         space_(space),
         a_lines_(scratch),
         b_lines_(scratch + LineList::kBytes),
-        out_lines_(scratch + 2 * LineList::kBytes),
+        packed_lines_(scratch + 2 * LineList::kBytes),
+        out_lines_(scratch + 3 * LineList::kBytes),
         packed_a_(scratch + Workspace::kLinesBytes),
         packed_b_(packed_a_ + space.a_bytes),
         sums_(packed_b_ + space.b_bytes),
@@ -79,6 +80,9 @@ class TileRun {
     return b_.block(depth.begin, cols.begin, depth.size(), cols.size());
   }
 
+  [[nodiscard]] bool keeps_b() const { return tile_.rows.size() > space_.block_m; }
+  [[nodiscard]] int64_t b_block_bytes() const { return space_.block_n * shape_.b_col_bytes; }
+
   void pack_a(Range rows, Range depth) const {
     std::byte* to = packed_a_;
     for (int64_t k = depth.begin; k < depth.end; k += shape_.block_depth) {
@@ -107,7 +111,12 @@ class TileRun {
   void run_blocks() {
     const Range first_depth = all_k_.piece(0, shape_.block_depth);
     const Range first_cols = tile_.cols.piece(tile_.cols.begin, space_.block_n);
-    b_lines_.of(b_block(first_depth, first_cols));
+    if (first_depth.end < all_k_.end || first_cols.end < tile_.cols.end) {
+      b_lines_.of(b_block(first_depth, first_cols));
+    }
+    if (keeps_b()) {
+      packed_lines_.of(ConstMatrix::row_major(packed_b_, DType::u8, 1, b_block_bytes()));
+    }
 
     for (int64_t k = 0; k < all_k_.end; k += pass_depth_) {
       const Range depth = all_k_.piece(k, pass_depth_);
@@ -123,7 +132,6 @@ class TileRun {
   /// at a time and just before its use, while the microkernel prefetches the next block.
   void multiply_rows(Range rows, Range depth) {
     const bool packs_b = rows.begin == tile_.rows.begin;
-    const bool keeps_b = tile_.rows.size() > space_.block_m;
     const bool keeps_sums = all_k_.size() > pass_depth_;
     const bool looks_far = rows.size() >= kRowsToLookFar;
     const int64_t block_n = space_.block_n;
@@ -147,11 +155,12 @@ class TileRun {
         const Lookahead next_a =
             a_lines_.of(looks_far && ends_rows ? a_after(rows, depth) : ConstMatrix{}, &out);
         const Lookahead next_b =
-            b_lines_.at(packs_b ? b_after(block, cols, depth) : nullptr, &next_a);
+            packs_b ? b_lines_.at(b_after(block, cols, depth), &next_a)
+                    : packed_lines_.at(ends_rows ? packed_b_ : b + b_block_bytes(), &next_a);
         product_.multiply(
             {a, b, sums, block_n, rows.size(), cols.size(), block.size(), k == 0, next_b});
         a += rows.size() * shape_.a_row_bytes;
-        if (keeps_b) b += block_n * shape_.b_col_bytes;
+        if (keeps_b()) b += b_block_bytes();
       }
       if (depth.end == all_k_.end) product_.finish({tile_.segment, rows, cols}, sums, block_n);
       if (keeps_sums) sums += rows.size() * block_n * kSumBytes;
@@ -178,6 +187,7 @@ class TileRun {
   const Workspace& space_;
   LineList a_lines_;
   LineList b_lines_;
+  LineList packed_lines_;
   LineList out_lines_;
   std::byte* packed_a_;
   std::byte* packed_b_;
