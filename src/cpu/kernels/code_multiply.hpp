@@ -4,6 +4,13 @@
 
 #include "cpu/kernels/code_pack.hpp"
 
+// With that pass on, g++ moves the sums of a full register tile about, and spills one.
+#ifdef __clang__
+#define SLANTILE_SUMS_KEPT [[gnu::noinline]]
+#else
+#define SLANTILE_SUMS_KEPT [[gnu::noinline, gnu::optimize("no-tree-coalesce-vars")]]
+#endif
+
 namespace slantile::cpu {
 
 /// A register tile of sums over one group of words, and the totals in memory that they join.
@@ -14,7 +21,8 @@ struct CodeTile {
   static constexpr int64_t kGroup = kGroupWords<V, kFormat>;
 
   std::byte* totals;
-  int64_t stride;  ///< in bytes
+  int64_t stride;  ///< between rows, in bytes
+  int64_t strip_stride = kBlockWidth * F32::kSize;
   Ints sums[kRows][kVectors];
 
   template <class Visit>
@@ -23,7 +31,10 @@ struct CodeTile {
     SLANTILE_UNROLL
     for (int64_t row = 0; row < kRows; ++row, line += stride) {
       SLANTILE_UNROLL
-      for (int64_t v = 0; v < kVectors; ++v) visit(row, v, line + v * kVectorBytes<V>);
+      for (int64_t v = 0; v < kVectors; ++v) {
+        const int64_t lane = v * V::kLanes;
+        visit(row, v, line + lane / kBlockWidth * strip_stride + lane % kBlockWidth * F32::kSize);
+      }
     }
   }
 
@@ -68,14 +79,14 @@ struct CodeTile {
 };
 
 template <class V, QuantFormat kFormat, int kRows>
-[[gnu::noinline]] static void multiply_code_tile(const CodeRow* a, const std::byte* b,
-                                                 std::byte* totals, const BlockProduct& product,
-                                                 Lookahead& lookahead) {
+SLANTILE_SUMS_KEPT static void multiply_code_tile(const CodeRow* a, const std::byte* b,
+                                                  std::byte* totals, const BlockProduct& product,
+                                                  Lookahead& ahead) {
   using Ints = typename V::Ints;
   constexpr int kVectors = V::kCodeVectors;
   constexpr int64_t kStepBytes = kCodePanelCols<V> * kWordBytes;
-  // Two tiles then fetch as many lines as a panel has.
-  constexpr int64_t kLinesAtOnce = kMxWords * kStepBytes / kCacheLine / 2;
+  // A short tile, or two taller ones, then fetch as many lines as a panel has.
+  constexpr int64_t kLinesAtOnce = kMxWords * kStepBytes / kCacheLine / (kRows > 2 ? 2 : 1);
   CodeTile<V, kFormat, kRows, kVectors> tile;
   tile.totals = totals;
   tile.stride = product.sums_stride * F32::kSize;
@@ -87,16 +98,21 @@ template <class V, QuantFormat kFormat, int kRows>
     });
   }
 
-  while (lookahead.count < kLinesAtOnce && lookahead.next != nullptr) lookahead = *lookahead.next;
-  Lookahead ahead = lookahead;
+  // Once the lines run out the loop repeats the last, which spares it a branch.
+  while (ahead.count < kLinesAtOnce && ahead.next != nullptr) ahead = *ahead.next;
+  static constexpr int64_t kNone[kLinesAtOnce] = {};
+  const int64_t turns = smaller(ahead.count / kLinesAtOnce, product.depth / kMxWords);
+  const uintptr_t base = turns > 0 ? ahead.base : reinterpret_cast<uintptr_t>(b);
+  const int64_t* offsets = turns > 0 ? ahead.offsets : kNone;
+  const int64_t last_turn = turns > 0 ? turns - 1 : 0;
+  ahead.offsets += turns * kLinesAtOnce;
+  ahead.count -= turns * kLinesAtOnce;
+
   const auto add_words = [&](int64_t word) SLANTILE_INLINE_LAMBDA {
-    if (ahead.count >= kLinesAtOnce) {
-      SLANTILE_UNROLL
-      for (int64_t line = 0; line < kLinesAtOnce; ++line) {
-        prefetch(ahead.base + static_cast<uintptr_t>(ahead.offsets[line]));
-      }
-      ahead.offsets += kLinesAtOnce;
-      ahead.count -= kLinesAtOnce;
+    const int64_t* lines = offsets + smaller(word / kMxWords, last_turn) * kLinesAtOnce;
+    SLANTILE_UNROLL
+    for (int64_t line = 0; line < kLinesAtOnce; ++line) {
+      prefetch(base + static_cast<uintptr_t>(lines[line]));
     }
     const std::byte* weights = b + 2 * word * kStepBytes;
     SLANTILE_UNROLL
@@ -118,7 +134,6 @@ template <class V, QuantFormat kFormat, int kRows>
   };
   tile.add_block(a, product.depth, add_words,
                  reinterpret_cast<const float*>(b + kCodePanelCols<V> * kCodeColScales));
-  lookahead = ahead;
 }
 
 template <class V, QuantFormat kFormat>
@@ -142,40 +157,44 @@ static void multiply_codes(const BlockProduct& product) {
   }
 }
 
-/// kCols columns from `col` on, over the whole depth. Each strip is a sequential stream.
-template <class V, QuantFormat kFormat, int kRows, int64_t kCols>
-static void stream_code_strips(const StreamProduct& product, const Strips b, int64_t col) {
+/// kStrips strips, the first at `col` and the others `gap` columns apart, over the whole depth.
+template <class V, QuantFormat kFormat, int kRows, int64_t kStrips>
+SLANTILE_SUMS_KEPT static void stream_code_strips(const StreamProduct& product, const Strips& b,
+                                                  int64_t col, int64_t gap) {
   using Ints = typename V::Ints;
+  constexpr int64_t kCols = kStrips * kBlockWidth;
   constexpr int kVectors = kCols / V::kLanes;
   constexpr int64_t kLine = kBlockWidth * kWordBytes;
   constexpr int64_t kAhead = 1024;
   CodeTile<V, kFormat, kRows, kVectors> tile;
   tile.totals = product.sums + col * F32::kSize;
   tile.stride = product.sums_stride * F32::kSize;
+  tile.strip_stride = gap * F32::kSize;
   if (product.first) tile.clear_totals();
 
   const auto* a = reinterpret_cast<const CodeRow*>(product.a);
-  const std::byte* codes = b.codes + col / kBlockWidth * b.code_stride;
-  const auto codes_at = [&](int64_t word, int64_t v) SLANTILE_INLINE_LAMBDA {
-    const int64_t lane = v * V::kLanes;
-    return codes + word * kLine + lane / kBlockWidth * b.code_stride +
-           lane % kBlockWidth * kWordBytes;
+  const std::byte* codes[kStrips];
+  const auto load_words = [&](int64_t word, int64_t v) SLANTILE_INLINE_LAMBDA {
+    const int64_t lane = v * V::kLanes % kBlockWidth;
+    const std::byte* from = codes[v * V::kLanes / kBlockWidth] + word * kLine + lane * kWordBytes;
+    if (lane == 0) prefetch(from, kAhead);
+    return load_ints<V>(from);
   };
   const auto add_words = [&](int64_t first) SLANTILE_INLINE_LAMBDA {
     SLANTILE_UNROLL
     for (int64_t word = 0; word < kMxWords; ++word) {
       SLANTILE_UNROLL
-      for (int64_t v = 0; v < kVectors; ++v) {
-        const std::byte* from = codes_at(first + word, v);
-        if (v * V::kLanes % kBlockWidth == 0) prefetch(from, kAhead);
-        const Ints words = load_ints<V>(from);
+      for (int64_t v = 0; v < kVectors; v += 2) {
+        const Ints words[2] = {load_words(first + word, v), load_words(first + word, v + 1)};
         SLANTILE_UNROLL
         for (int64_t half = 0; half < 2; ++half) {
-          const Ints of_b = weight_bytes<V, kFormat>(words, half);
+          const Ints left = weight_bytes<V, kFormat>(words[0], half);
+          const Ints right = weight_bytes<V, kFormat>(words[1], half);
           SLANTILE_UNROLL
           for (int64_t row = 0; row < kRows; ++row) {
             const Ints of_a = splat<V>(a[row].values[half][first + word]);
-            tile.sums[row][v] = V::dot(tile.sums[row][v], of_b, of_a);
+            tile.sums[row][v] = V::dot(tile.sums[row][v], left, of_a);
+            tile.sums[row][v + 1] = V::dot(tile.sums[row][v + 1], right, of_a);
           }
         }
       }
@@ -183,26 +202,31 @@ static void stream_code_strips(const StreamProduct& product, const Strips b, int
   };
   const int64_t depth = product.b.rows;
   for (int64_t k = 0; k < depth; k += kCodeBlock, a += kRows) {
-    if (k > 0) codes += kCodeBlock * kLine;
     const int64_t words = smaller(kCodeBlock, depth - k);
     float scales[kMxPerBlock][kCols];
-    for (int64_t strip = 0; kIsMx<kFormat> && strip < kCols / kBlockWidth; ++strip) {
-      const std::byte* exponents = b.scales + (col / kBlockWidth + strip) * b.scale_stride;
-      widen_weight_scales<V>(exponents + k / kMxWords * kBlockWidth, codes + strip * b.code_stride,
-                             words / kMxWords, scales[0] + strip * kBlockWidth, kCols);
+    SLANTILE_UNROLL
+    for (int64_t i = 0; i < kStrips; ++i) {
+      const int64_t strip = (col + i * gap) / kBlockWidth;
+      codes[i] = b.codes + strip * b.code_stride + k * kLine;
+      if constexpr (kIsMx<kFormat>) {
+        widen_weight_scales<V>(b.scales + strip * b.scale_stride + k / kMxWords * kBlockWidth,
+                               codes[i], words / kMxWords, scales[0] + i * kBlockWidth, kCols);
+      }
     }
     tile.add_block(a, words, add_words, scales[0]);
   }
 }
 
+/// Strips follow each other in memory, so equal parts of the columns are long sequential streams.
 template <class V, QuantFormat kFormat>
 static void stream_codes(const StreamProduct& product, const Strips& b) {
   with_constant<V::kCodeStreamRows>(product.rows, [&](auto rows) {
     constexpr int kRows = decltype(rows)::value;
     constexpr bool kWide = kStreamCols / V::kLanes * kRows <= V::kCodeStreamSums;
-    constexpr int64_t kCols = kWide ? kStreamCols : kBlockWidth;
-    for (int64_t col = 0; col < product.b.cols; col += kCols) {
-      stream_code_strips<V, kFormat, kRows, kCols>(product, b, col);
+    constexpr int64_t kStrips = kWide ? kStreamCols / kBlockWidth : 1;
+    const int64_t part = product.b.cols / kStrips;
+    for (int64_t col = 0; col < part; col += kBlockWidth) {
+      stream_code_strips<V, kFormat, kRows, kStrips>(product, b, col, part);
     }
   });
 }
