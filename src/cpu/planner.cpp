@@ -73,9 +73,8 @@ class Planner {
 
   [[nodiscard]] Plan model() const {
     Plan plan;
-    const double work = tile_cost(problem_.m, problem_.n) * static_cast<double>(problem_.batch);
     plan.threads = static_cast<int64_t>(
-        std::clamp(work / kLeastWorkPerThread, 1.0, static_cast<double>(most_threads_)));
+        std::clamp(total_cost() / kLeastWorkPerThread, 1.0, static_cast<double>(most_threads_)));
     if (is_ragged(problem_)) {
       choose_ragged_tiles(plan);
     } else {
@@ -113,8 +112,11 @@ class Planner {
     add_changed(&Plan::block_m, std::min(share(base.block_m, 2, shape_.tile_rows), base.tile_m));
     add_changed(&Plan::block_m, std::min(base.block_m * 2, base.tile_m));
     add_changed(&Plan::kernel, Kernel::tiled);
-    add_changed(&Plan::threads,
-                base.threads < most_threads_ ? most_threads_ : base.threads / 2 + base.threads % 2);
+    add_changed(&Plan::threads, most_threads_);
+    // On a large problem fewer threads win only while the machine is busy with something else.
+    if (total_cost() < 8 * kLeastWorkPerThread * static_cast<double>(base.threads)) {
+      add_changed(&Plan::threads, ceil_div(base.threads, 2));
+    }
 
     // Orders differ only on a grid of at least one whole group.
     Plan fine = with_grid(base, std::max<int64_t>(down, 8), std::max<int64_t>(across, 8));
@@ -169,6 +171,10 @@ class Planner {
     const double each_k = height * width / lanes + kPackCost * (height + width) +
                           (problem_.b_layout == Layout::row ? row_start : 0.0);
     return kTileCost + each_k * static_cast<double>(problem_.k);
+  }
+
+  [[nodiscard]] double total_cost() const {
+    return tile_cost(problem_.m, problem_.n) * static_cast<double>(problem_.batch);
   }
 
   /// Large tiles pack less; small ones share out evenly. Takes the grid that should end soonest.
