@@ -36,8 +36,9 @@ class PythonCommunicator : public dist::Communicator {
       return work();
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_RuntimeError)) throw;
-      throw dist::CommunicationError("rank " + std::to_string(rank_) +
-                                     " lost touch with another: " + nb::str(error.value()).c_str());
+      throw dist::CommunicationError(
+          "rank " + std::to_string(rank_) +
+          " could not exchange messages: " + nb::str(error.value()).c_str());
     }
   }
 

@@ -1,6 +1,7 @@
 """What each rank checks of the torch layers, against the whole layers in float64."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from dist_cases import OPERATORS, case
 from torch import nn
 from torch.testing import assert_close
 
+from slantile.dist._torch import TorchTransport
 from slantile.torch import ColumnParallelLinear, RowParallelLinear, shard_llama
 
 
@@ -33,6 +35,20 @@ def tensors_in_give_tensors_out(world):
         assert_close(operator(a, b, world.group), a.new_full((rows, 5), value))
     with pytest.raises(ValueError, match="on rank 1, a requires grad"):
         OPERATORS[0](a.requires_grad_(world.is_last), b, world.group)
+
+
+@case(2)
+def gloos_threads_keep_their_policy_on_a_single_core(world):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    transport = TorchTransport(world.group)
+    os.sched_setaffinity(0, cores)
+    assert transport._rivals
+    got, peer = bytearray(1), 1 - world.rank
+    transport.start([(peer, memoryview(got))], [(peer, memoryview(bytearray([7 + world.rank])))])
+    transport.finish(300)
+    assert got[0] == 7 + peer
+    assert {os.sched_getscheduler(thread) for thread in transport._rivals} == {os.SCHED_OTHER}
 
 
 @case()

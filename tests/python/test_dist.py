@@ -68,7 +68,7 @@ def test_survivors_of_a_lost_rank_fail_instead_of_hanging(tmp_path, transport, f
     ranks.run([*start, *script], check=False)
     for rank in (0, 1):
         first, second = (tmp_path / f"saw-{rank}").read_text().split("\0")
-        assert "timed out" in first or "lost touch" in first
+        assert "timed out" in first or "could not exchange" in first
         assert "unusable" in second
 
 
