@@ -167,6 +167,13 @@ class CodeProduct final : public Product {
     }
   }
 
+  [[nodiscard]] ConstMatrix a_memory(const Segment& /*segment*/, Range rows,
+                                     Range depth) const override {
+    const Range bytes =
+        Range{0, x_.codes.cols}.piece(code_cols(x_.format, depth.begin * kWordValues),
+                                      code_cols(x_.format, depth.size() * kWordValues));
+    return x_.codes.block(rows.begin, bytes.begin, rows.size(), bytes.size());
+  }
   [[nodiscard]] ConstMatrix out_memory(const Tile& part) const override {
     return out_.block(part.rows.begin, part.cols.begin, part.rows.size(), part.cols.size());
   }

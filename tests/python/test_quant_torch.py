@@ -81,11 +81,13 @@ def test_operators_match_the_functions_and_pass_opcheck(format):
 @pytest.mark.parametrize("with_p2", [True, False])
 def test_the_inverses_are_folded_into_the_weights(with_p2):
     linear, x = torch.nn.Linear(96, 50), torch.randn(3, 8, 96)
-    layer = FlatQuantLinear.from_linear(
-        linear, factor(8), factor(12) if with_p2 else None, format="int8"
-    )
-    # What is left is the rounding of the weights; a wrong fold gives an error above 1.
-    assert relative_error(layer(x), linear(x)) < 0.15
+    p1, p2 = factor(8), factor(12) if with_p2 else torch.eye(12)
+    # Weights that fold to whole codes, so that only the 8-bit activations are rounded.
+    codes = torch.randint(-7, 8, (50, 8, 12)).float()
+    codes[:, 0, 0] = 7
+    linear.weight.data = (p1.T @ codes @ p2.T).flatten(1)
+    layer = FlatQuantLinear.from_linear(linear, p1, p2 if with_p2 else None, format="int8")
+    assert relative_error(layer(x), linear(x)) < 0.01
 
 
 @pytest.mark.model

@@ -4,8 +4,8 @@
 
 #include "cpu/kernels/code_pack.hpp"
 
-// With that pass on, g++ moves the sums of a full register tile about, and spills one.
-#ifdef __clang__
+// With that pass on and only 16 registers, g++ moves the sums of a tile about and spills one.
+#if defined(__clang__) || defined(__AVX512F__)
 #define SLANTILE_SUMS_KEPT [[gnu::noinline]]
 #else
 #define SLANTILE_SUMS_KEPT [[gnu::noinline, gnu::optimize("no-tree-coalesce-vars")]]

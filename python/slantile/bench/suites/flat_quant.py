@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+import timeit
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import slantile as st
 from slantile.bench.case import BEST_PEER, Case, Contender
 from slantile.bench.ceilings import FMA
 from slantile.bench.data import DTYPES, SHORT_NAMES, Array, normal
+from slantile.bench.peers import Peers
 from slantile.bench.suite import Row, Session
 
 
@@ -36,6 +38,7 @@ _TARGETS = {
     Shape(1, 64, 64): {BEST_PEER: 4.0},
 }
 _CHECKED_TOKENS = 8
+_FEW_TOKENS = 16
 
 
 def rotation(size: int, dtype: str) -> Array:
@@ -61,7 +64,7 @@ class _Operands:
         """Against float64: half a step between codes, and a little for the 16-bit roundings."""
         if not isinstance(result, st.Quantized):
             codes, scales = (each.numpy() for each in result)
-            result = st.Quantized(codes, scales, "int4", (len(self.x), self.x[0].size))
+            result = st.Quantized(codes, scales, "int4", (len(codes), self.x[0].size))
         last = slice(-_CHECKED_TOKENS, None)
         x, p1, p2 = (each.astype(np.float64) for each in (self.x[last], self.p1, self.p2))
         # MXFP4 saturates at 6 what may be nearly 8.
@@ -78,23 +81,40 @@ class _Operands:
         return Contender(name, lambda _turn: st.flat_quant(x, p1, p2, format=format), ours=True)
 
 
+def _torch_peers(
+    shape: Shape, operands: _Operands, peers: Peers, dtype: str, compiled: bool
+) -> Iterator[Contender]:
+    torch = peers.torch
+
+    def bind(function: Any, compute: str, tokens: int) -> Callable[[], Any]:
+        x, p1, p2 = map(peers.tensor, (operands.x[-tokens:], operands.p1, operands.p2))
+        kind = getattr(torch, compute)
+        return functools.partial(function, x, p1.to(kind), p2.to(kind), kind)
+
+    def trial_seconds(compute: str) -> float:
+        return min(timeit.repeat(bind(_in_torch, compute, _FEW_TOKENS), number=1, repeat=2))
+
+    def contender(name: str, call: Callable[[], Any], tokens: int) -> Contender:
+        call()  # the first call may compile
+        return Contender(name, lambda _turn: call(), work=shape.flop * tokens / shape.tokens)
+
+    # Without 16-bit instructions torch takes many seconds a call, so it gets a part of the job.
+    slow = trial_seconds(dtype) > 2 * trial_seconds("float32")
+    torch.compiler.reset()
+    for compute in dict.fromkeys([dtype, "float32"]):
+        tokens = min(shape.tokens, _FEW_TOKENS) if slow and compute == dtype else shape.tokens
+        name = SHORT_NAMES[compute] + (f", {tokens}" if tokens < shape.tokens else "")
+        yield contender(f"torch {name}", bind(_in_torch, compute, tokens), tokens)
+        if compiled:
+            function = torch.compile(_in_torch, dynamic=False)
+            yield contender(f"compiled {name}", bind(function, compute, tokens), tokens)
+
+
 def against_peers(shape: Shape, session: Session, dtype: str, *, compiled: bool = True) -> Case:
-    operands, torch = _Operands(shape, dtype), session.peers.torch
+    operands = _Operands(shape, dtype)
     contenders = [operands.ours("slantile", "int4")]
-
-    def add(name: str, function: Any, compute: Any) -> None:
-        x, p1, p2 = map(session.peers.tensor, (operands.x, operands.p1, operands.p2))
-        p1, p2 = p1.to(compute).contiguous(), p2.to(compute).contiguous()
-        function(x, p1, p2, compute)  # the first call may compile
-        contenders.append(Contender(name, lambda _turn: function(x, p1, p2, compute)))
-
-    if torch:
-        torch.compiler.reset()
-        for name in dict.fromkeys([dtype, "float32"]):
-            add(f"torch {SHORT_NAMES[name]}", _in_torch, getattr(torch, name))
-            if compiled:
-                function = torch.compile(_in_torch, dynamic=False)
-                add(f"compiled {SHORT_NAMES[name]}", function, getattr(torch, name))
+    if session.peers.torch:
+        contenders += _torch_peers(shape, operands, session.peers, dtype, compiled)
     plan = st.plan(op="flat_quant", tokens=shape.tokens, m=shape.m, n=shape.n)
     return Case(
         contenders,
