@@ -45,7 +45,8 @@ class Gather {
       call_.receive(chunks_.ring(rank + distance),
                     rows_of(all_, chunks_.piece(rank + distance, index)));
       call_.send(chunks_.ring(rank - distance), rows_of(all_, chunks_.piece(rank, index)));
-      tickets_.push_back(call_.start());
+      // MPI's acknowledgements queue behind data, so pieces that left together would all end last.
+      tickets_.push_back(call_.start(index >= 2 ? tickets_[tickets_.size() - 2] : 0));
     }
   }
 

@@ -57,7 +57,7 @@ class Call {
   // Messages are whole rows of contiguous matrices in the workspace.
   void send(int peer, const Matrix& rows) { rounds_.send(peer, rows.data, bytes_of(rows)); }
   void receive(int peer, const Matrix& rows) { rounds_.receive(peer, rows.data, bytes_of(rows)); }
-  int64_t start() { return rounds_.start(); }
+  int64_t start(int64_t after = 0) { return rounds_.start(after); }
   void wait(int64_t ticket) { rounds_.wait(ticket); }
 
   /// Waits for what is still under way. The call has then succeeded.

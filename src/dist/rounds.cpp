@@ -1,7 +1,8 @@
 #include "dist/rounds.hpp"
 
-#include <algorithm>
+#include <set>
 #include <system_error>
+#include <utility>
 
 #include "base/fail.hpp"
 #include "base/math.hpp"
@@ -20,6 +21,15 @@ constexpr int kCallsPerPoll = 4;
 constexpr double kSpinSeconds = 200e-6;
 constexpr double kYieldSeconds = 2e-3;
 constexpr auto kNap = 50us;
+
+std::string peers_of(std::span<const Message> receives, std::span<const Message> sends) {
+  std::set<int> peers;
+  for (const auto& messages : {receives, sends}) {
+    for (const Message& message : messages) peers.insert(message.peer);
+  }
+  if (peers.size() > 2) return concat("one of ", peers.size(), " other ranks");
+  return concat("rank ", *peers.begin(), peers.size() == 2 ? concat(" or ", *peers.rbegin()) : "");
+}
 
 }  // namespace
 
@@ -40,22 +50,24 @@ void Rounds::add(std::vector<Message>& messages, Message message) const {
   }
 }
 
-int64_t Rounds::start() {
+int64_t Rounds::start(int64_t after) {
   const Lock lock(mutex_);
   if (failure_) std::rethrow_exception(failure_);
-  if (receives_.empty() && sends_.empty()) return std::ssize(rounds_);
-
-  int peer = (receives_.empty() ? sends_ : receives_).front().peer;
-  for (const std::vector<Message>* messages : {&receives_, &sends_}) {
-    for (const Message& message : *messages) peer = message.peer == peer ? peer : -1;
-  }
-  const double begin = timeline_.is_traced() ? timeline_.now() : 0;
-  communicator_.start(receives_, sends_);
-  rounds_.push_back({begin, peer});
-  receives_.clear();
-  sends_.clear();
+  if (next_.receives.empty() && next_.sends.empty()) return started();
+  next_.after = communicator_.progress() == Progress::polled ? after : 0;
+  unfinished_.push_back(std::exchange(next_, {}));
+  hand_over();
   changed_.notify_all();
-  return std::ssize(rounds_);
+  return started();
+}
+
+void Rounds::hand_over() {
+  for (; handed_over_ < started(); ++handed_over_) {
+    Round& round = unfinished_[static_cast<size_t>(handed_over_ - finished_)];
+    if (round.after > finished_) return;
+    if (timeline_.is_traced()) round.begin = timeline_.now();
+    communicator_.start(round.receives, round.sends);
+  }
 }
 
 void Rounds::wait(int64_t ticket) {
@@ -80,7 +92,10 @@ void Rounds::keep_moving() {
 }
 
 void Rounds::retire_oldest() {
-  timeline_.record(Activity::transfer, rounds_[static_cast<size_t>(finished_++)].begin);
+  timeline_.record(Activity::transfer, unfinished_.front().begin);
+  unfinished_.pop_front();
+  ++finished_;
+  hand_over();
 }
 
 void Rounds::finish_oldest(Lock& lock) {
@@ -97,10 +112,9 @@ void Rounds::finish_oldest(Lock& lock) {
       std::this_thread::yield();
     }
   }
-  const int peer = rounds_[static_cast<size_t>(finished_)].peer;
+  const Round& late = unfinished_.front();
   throw CommunicationError(concat("rank ", communicator_.rank(), " timed out after ", timeout_,
-                                  " s, waiting for ",
-                                  peer < 0 ? "other ranks" : concat("rank ", peer)));
+                                  " s, waiting for ", peers_of(late.receives, late.sends)));
 }
 
 void Rounds::poll(Lock& lock) {

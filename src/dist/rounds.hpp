@@ -3,6 +3,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 #include <exception>
 #include <mutex>
 #include <thread>
@@ -22,11 +23,14 @@ class Rounds {
   ~Rounds();
 
   /// Adds a message to the next round, unless it is empty.
-  void send(int peer, std::byte* data, int64_t bytes) { add(sends_, {peer, data, bytes}); }
-  void receive(int peer, std::byte* data, int64_t bytes) { add(receives_, {peer, data, bytes}); }
+  void send(int peer, std::byte* data, int64_t bytes) { add(next_.sends, {peer, data, bytes}); }
+  void receive(int peer, std::byte* data, int64_t bytes) {
+    add(next_.receives, {peer, data, bytes});
+  }
 
-  /// Starts the next round, and returns a ticket for it and all before it.
-  int64_t start();
+  /// Starts the next round, and returns a ticket for it and all before it. A polled transport is
+  /// handed it only once the round of ticket `after` is complete.
+  int64_t start(int64_t after = 0);
 
   /// Throws CommunicationError if a round takes longer than the timeout.
   void wait(int64_t ticket);
@@ -36,13 +40,17 @@ class Rounds {
 
  private:
   struct Round {
-    double begin;
-    int peer;  ///< if it has one only, else -1
+    std::vector<Message> receives;
+    std::vector<Message> sends;
+    int64_t after = 0;
+    double begin = 0;
   };
   using Lock = std::unique_lock<std::mutex>;
 
   void add(std::vector<Message>& messages, Message message) const;
-  [[nodiscard]] bool pending() const { return finished_ < std::ssize(rounds_); }
+  [[nodiscard]] bool pending() const { return !unfinished_.empty(); }
+  [[nodiscard]] int64_t started() const { return finished_ + std::ssize(unfinished_); }
+  void hand_over();
   void retire_oldest();
   void finish_oldest(Lock& lock);
   void poll(Lock& lock);
@@ -51,13 +59,13 @@ class Rounds {
   Communicator& communicator_;
   Timeline& timeline_;
   double timeout_;
-  std::vector<Message> receives_;
-  std::vector<Message> sends_;
+  Round next_;
   std::thread helper_;
 
   std::mutex mutex_;  ///< guards the rest, and a polled communicator
   std::condition_variable changed_;
-  std::vector<Round> rounds_;
+  std::deque<Round> unfinished_;
+  int64_t handed_over_ = 0;
   int64_t finished_ = 0;
   bool stopping_ = false;
   std::exception_ptr failure_;

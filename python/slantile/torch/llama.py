@@ -82,7 +82,7 @@ def _sum_gradient(parameter: Tensor, rows: range, count: int, options: dict[str,
 
     # A hook needs the flag only to be added, and then serves if training begins later.
     was_trained = parameter.requires_grad
-    parameter.requires_grad_(True).register_hook(summed)  # type: ignore[no-untyped-call]
+    parameter.requires_grad_(True).register_hook(summed)
     parameter.requires_grad_(was_trained)
 
 

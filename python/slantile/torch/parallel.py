@@ -70,7 +70,7 @@ class _RowProduct(torch.autograd.Function):
     ) -> Any:
         ctx.layer = layer
         ctx.save_for_backward(x, weight)
-        options = layer.options | {"bias": bias, "wire_dtype": layer.wire_dtype}
+        options: dict[str, Any] = layer.options | {"bias": bias, "wire_dtype": layer.wire_dtype}
         if layer.sequence_parallel:
             return st.dist.matmul_reduce_scatter(x, weight.T, rows=rows, **options)
         return st.dist.matmul_all_reduce(x, weight.T, **options)
@@ -164,7 +164,7 @@ class ColumnParallelLinear(_Shard):
 
     def forward(self, x: Tensor) -> Tensor:
         keeps_input = torch.is_grad_enabled() and self.weight.requires_grad
-        y = _ColumnProduct.apply(*self._operands(x), self, keeps_input)  # type: ignore[no-untyped-call]
+        y = _ColumnProduct.apply(*self._operands(x), self, keeps_input)
         return self._shaped_like(y, x)
 
 
@@ -180,5 +180,5 @@ class RowParallelLinear(_Shard):
         rows = None
         if self.sequence_parallel and x.ndim > 2:
             rows = len(share_of(len(x), self.rank, self.size)) * math.prod(x.shape[1:-1])
-        y = _RowProduct.apply(*self._operands(x), self, rows)  # type: ignore[no-untyped-call]
+        y = _RowProduct.apply(*self._operands(x), self, rows)
         return self._shaped_like(y, x)
