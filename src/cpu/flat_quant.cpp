@@ -31,7 +31,7 @@ struct FlatLayout {
         t_stride(stride_for(plan.strip_cols)),
         p2(p1 + problem.m * m_stride),
         x(p2 + (problem.has_p2 ? problem.n * n_stride : 0)),
-        t(x + plan.tokens_per_pass * problem.m * n_stride),
+        t(x + plan.tokens_per_pass * problem.m * n_stride + kLineFloats),
         z(t + (problem.has_p2 ? plan.tokens_per_pass * problem.m * t_stride : 0)),
         bytes(z * kFloatBytes + Encoder::space_bytes(problem.m * problem.n)) {}
 
@@ -127,16 +127,20 @@ class FlatRun {
       if (problem_.has_p2) widen_rows(gemm_, operands_.p2, own + at_.p2, at_.n_stride);
     }
     for (int64_t slot = 0; slot < tokens.size(); ++slot) {
-      widen_rows(gemm_, operands_.x[tokens.begin + slot],
-                 own + at_.x + slot * problem_.m * at_.n_stride, at_.n_stride);
+      ConstMatrix token = operands_.x[tokens.begin + slot];
+      if (dense_x_) {
+        token.cols *= token.rows;
+        token.row_stride *= std::exchange(token.rows, 1);
+      }
+      widen_rows(gemm_, token, own + at_.x + slot * problem_.m * x_stride_, x_stride_);
     }
   }
 
   void times_p2(int64_t worker, int64_t tokens, Range cols) const {
     if (!problem_.has_p2) return;
     float* own = memory(worker);
-    kernels_.multiply({own + at_.x, at_.n_stride, own + at_.p2 + cols.begin, at_.n_stride,
-                       own + at_.t, at_.t_stride, tokens * problem_.m, cols.size(), problem_.n,
+    kernels_.multiply({own + at_.x, x_stride_, own + at_.p2 + cols.begin, at_.n_stride, own + at_.t,
+                       at_.t_stride, tokens * problem_.m, cols.size(), problem_.n,
                        operands_.p1.dtype, true});
   }
 
@@ -157,6 +161,11 @@ class FlatRun {
   const FlatProblem& problem_;
   const FlatPlan& plan_;
   FlatLayout at_;
+  /// Whether a token is widened as one long row, which is faster. Only as the left operand of a
+  /// product can its rows do without padding.
+  bool dense_x_ = problem_.has_p2 && operands_.x.is_strided() &&
+                  operands_.x.first().row_stride == problem_.n * operands_.x.first().col_stride;
+  int64_t x_stride_ = dense_x_ ? problem_.n : at_.n_stride;
   Encoder encoder_;
   Scratch scratch_;
 };

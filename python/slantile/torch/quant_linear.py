@@ -71,7 +71,9 @@ class FlatQuantLinear(nn.Module):
         self.clip_ratio = clip_ratio
         self.dst_max = dst_max
         for name, tensor in (("p1", p1), ("p2", p2), ("bias", bias)):
-            self.register_buffer(name, None if tensor is None else tensor.detach().clone())
+            self.register_buffer(
+                name, None if tensor is None else tensor.detach().clone().contiguous()
+            )
         self.register_buffer("weight_codes", torch.as_tensor(packed.codes))
         self.register_buffer("weight_scales", torch.as_tensor(packed.scales))
         # With no tokens the operators only check their arguments, which reports mistakes now.

@@ -98,21 +98,20 @@ SLANTILE_SUMS_KEPT static void multiply_code_tile(const CodeRow* a, const std::b
     });
   }
 
-  // Once the lines run out the loop repeats the last, which spares it a branch.
   while (ahead.count < kLinesAtOnce && ahead.next != nullptr) ahead = *ahead.next;
-  static constexpr int64_t kNone[kLinesAtOnce] = {};
-  const int64_t turns = smaller(ahead.count / kLinesAtOnce, product.depth / kMxWords);
-  const uintptr_t base = turns > 0 ? ahead.base : reinterpret_cast<uintptr_t>(b);
-  const int64_t* offsets = turns > 0 ? ahead.offsets : kNone;
-  const int64_t last_turn = turns > 0 ? turns - 1 : 0;
-  ahead.offsets += turns * kLinesAtOnce;
-  ahead.count -= turns * kLinesAtOnce;
+  const int64_t lines =
+      smaller(ahead.count / kLinesAtOnce, product.depth / kMxWords) * kLinesAtOnce;
+  const uintptr_t base = ahead.base;
+  const int64_t* offset = ahead.offsets;
+  const int64_t* const end_of_offsets = ahead.offsets += lines;
+  ahead.count -= lines;
 
   const auto add_words = [&](int64_t word) SLANTILE_INLINE_LAMBDA {
-    const int64_t* lines = offsets + smaller(word / kMxWords, last_turn) * kLinesAtOnce;
-    SLANTILE_UNROLL
-    for (int64_t line = 0; line < kLinesAtOnce; ++line) {
-      prefetch(base + static_cast<uintptr_t>(lines[line]));
+    if (offset != end_of_offsets) {
+      SLANTILE_UNROLL
+      for (int64_t line = 0; line < kLinesAtOnce; ++line) {
+        prefetch(base + static_cast<uintptr_t>(*offset++));
+      }
     }
     const std::byte* weights = b + 2 * word * kStepBytes;
     SLANTILE_UNROLL
