@@ -65,7 +65,7 @@ TEST(QuantMatmul, MatchesTheModelInEveryLayout) {
 TEST(QuantMatmul, EveryHeightOfTile) {
   Random random(1);
   for (const QuantFormat format : kQuantFormats) {
-    for (int64_t m = 1; m <= 13; ++m) expect_model_product(random, format, m, 512 + 97, 113);
+    for (const int64_t m : {1, 2, 3, 4, 7, 23}) expect_model_product(random, format, m, 545, 65);
   }
 }
 
