@@ -65,7 +65,7 @@ class FlatQuantLinear(nn.Module):
         super().__init__()
         if not isinstance(weight, Quantized | PackedQuantized):
             raise TypeError(f"weight is of type {type(weight).__name__}; expected a Quantized")
-        packed = _core.pack(weight) if isinstance(weight, Quantized) else weight
+        packed: PackedQuantized = _core.pack(weight) if isinstance(weight, Quantized) else weight
         self.out_features, self.in_features = packed.shape
         self.format = packed.format if format is None else format
         self.clip_ratio = clip_ratio
