@@ -115,8 +115,7 @@ int64_t CpuDevice::chunks_for(int64_t m, int64_t k, int64_t n) const {
   constexpr double kLeastWork = 0x1p27;
   constexpr double kMostChunks = 32;
   const double work = static_cast<double>(m) * static_cast<double>(k) * static_cast<double>(n);
-  return smaller(ceil_div(m, chunk_rows),
-                 static_cast<int64_t>(std::min(work / kLeastWork, kMostChunks)));
+  return smaller(m / chunk_rows, static_cast<int64_t>(std::min(work / kLeastWork, kMostChunks)));
 }
 
 std::byte* CpuDevice::Kept::at_least(int64_t bytes) {

@@ -2,7 +2,6 @@
 // them in rank order. A ring that added on the way would move the same bytes, but in an order that
 // differs from row to row.
 #include <algorithm>
-#include <array>
 
 #include "dist/call.hpp"
 #include "ops/overlap.hpp"
@@ -116,11 +115,13 @@ void reduce_scatter(Call& call, const Reduction& job, std::span<const Terms> ter
 }
 
 /// Each chunk is multiplied, scattered among its owners, added, and gathered again. A chunk's
-/// scatter travels during the next product, and its gather during the one after.
+/// scatter travels during the next products, and its gather during those after.
 class AllReduce {
  public:
   AllReduce(Call& call, const Reduction& job)
-      : call_(call), job_(job), chunks_(tapered_chunks(job.a.rows, call.chunks(job.a.rows))) {
+      : call_(call),
+        job_(job),
+        chunks_(tapered_chunks(job.a.rows, call.chunks(job.a.rows), call.ranks())) {
     const int64_t peers = call.ranks() - 1;
     const int64_t wire_bytes = size_of(job.options.wire_dtype);
     const double to_all = static_cast<double>(peers * wire_bytes) *
@@ -131,7 +132,7 @@ class AllReduce {
     const int64_t tallest = chunks_.front().size();
     const int64_t element_bytes = std::max(wire_bytes, size_of(job.out.dtype));
     const int64_t slot_rows = tallest + peers * owned(0, 0).size();
-    const int64_t slots = smaller(kSlots, std::ssize(chunks_));
+    const int64_t slots = smaller(slots_, std::ssize(chunks_));
     space_ = call.workspace(slots * slot_rows, job.out.cols, element_bytes);
     inbox_offset_ = tallest * job.out.cols * element_bytes;
     slot_bytes_ = slot_rows * job.out.cols * element_bytes;
@@ -140,15 +141,21 @@ class AllReduce {
   void run() {
     const int64_t count = std::ssize(chunks_);
     call_.prepare(job_.b, count);
-    for (int64_t turn = 0; turn < count + kSlots - 1; ++turn) {
-      if (turn < count) multiply_and_scatter(turn);
-      if (turn >= 1 && turn <= count) add_and_gather(turn - 1);
-      if (turn >= kSlots - 1 && !all_own_all_) deliver(turn - (kSlots - 1));
+    int64_t added = 0;
+    for (int64_t chunk = 0; chunk < count; ++chunk) {
+      if (chunk >= slots_) deliver(chunk - slots_);
+      multiply_and_scatter(chunk);
+      // The lag is made up over the last chunks, so that few gathers are left for the end.
+      const int64_t lag = std::clamp<int64_t>((count - chunk) / 2, 1, lag_);
+      while (added <= chunk - lag) add_and_gather(added++);
+    }
+    add_and_gather(added);
+    for (int64_t chunk = std::max<int64_t>(count - slots_, 0); chunk < count; ++chunk) {
+      deliver(chunk);
     }
   }
 
  private:
-  static constexpr int64_t kSlots = 4;
   /// Up to this, a second round costs more than sending everything to everyone.
   static constexpr double kSmallBytes = 256 * 1024;
 
@@ -161,7 +168,7 @@ class AllReduce {
   }
 
   [[nodiscard]] std::byte* slot(int64_t chunk) const {
-    return space_ + chunk % kSlots * slot_bytes_;
+    return space_ + chunk % slots_ * slot_bytes_;
   }
   [[nodiscard]] Matrix product(int64_t chunk) const {
     return job_.on_wire(slot(chunk), rows(chunk).size());
@@ -173,7 +180,7 @@ class AllReduce {
     return {call_, rows_of(product(chunk), owned(chunk, call_.rank())),
             slot(chunk) + inbox_offset_};
   }
-  int64_t& ticket(int64_t chunk) { return tickets_[static_cast<size_t>(chunk % kSlots)]; }
+  int64_t& ticket(int64_t chunk) { return tickets_[static_cast<size_t>(chunk % slots_)]; }
 
   template <class Incoming, class Outgoing>
   int64_t exchange(const Incoming& incoming, const Outgoing& outgoing) {
@@ -205,6 +212,7 @@ class AllReduce {
   }
 
   void deliver(int64_t chunk) {
+    if (all_own_all_) return;
     const Range own = owned(chunk, call_.rank());
     const Matrix out = rows_of(job_.out, rows(chunk));
     call_.wait(ticket(chunk));
@@ -216,11 +224,16 @@ class AllReduce {
   Call& call_;
   const Reduction& job_;
   std::vector<Range> chunks_;
+  /// Products between a chunk's scatter and its sum. With one short one, a rank's every hiccup
+  /// would stall the others.
+  int64_t lag_ = chunks_.size() >= 16 ? 3 : 1;
+  /// Enough that a slot's gather precedes a round that has been waited for anyway.
+  int64_t slots_ = 2 * lag_ + 2;
   bool all_own_all_ = false;
   std::byte* space_ = nullptr;
   int64_t inbox_offset_ = 0;
   int64_t slot_bytes_ = 0;
-  std::array<int64_t, kSlots> tickets_{};
+  std::vector<int64_t> tickets_ = std::vector<int64_t>(static_cast<size_t>(slots_));
 };
 
 }  // namespace

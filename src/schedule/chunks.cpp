@@ -1,6 +1,7 @@
 #include "schedule/chunks.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 namespace slantile {
 
@@ -57,15 +58,20 @@ std::vector<Step> BlockChunks::steps(std::span<const Range> pieces) const {
   return steps;
 }
 
-std::vector<Range> tapered_chunks(int64_t rows, int64_t chunks) {
+std::vector<Range> tapered_chunks(int64_t rows, int64_t chunks, int64_t ranks) {
   // With fewer, the tail's extra products would cost more than a fast link can win back.
   constexpr int64_t kFewestToTaper = 6;
-  const int64_t full = ceil_div(rows, chunks);
-  const int64_t least = chunks < kFewestToTaper ? full : ceil_div(full, 3);
+  const bool tapers = chunks >= kFewestToTaper;
+  // An equal share for each rank, and if possible whole register tiles, which have up to 12 rows.
+  const int64_t both = std::lcm(ranks, 12);
+  const int64_t even = both <= 24 ? both : ranks;
+  const int64_t unit = tapers && rows / chunks >= std::max<int64_t>(even, 96) ? even : 1;
+  const int64_t full = round_up(ceil_div(rows, chunks), unit);
+  const int64_t least = tapers ? ceil_div(full / unit + 1, 4) * unit : full;
   std::vector<Range> ranges;
   for (int64_t row = 0; row < rows; row = ranges.back().end) {
     const int64_t left = rows - row;
-    const int64_t size = std::clamp(left * 3 / 8, least, full);
+    const int64_t size = std::clamp(left * 3 / 8 / unit * unit, least, full);
     ranges.push_back(
         {row, 2 * left < 3 * least && left <= full ? rows : smaller(row + size, rows)});
   }

@@ -45,7 +45,7 @@ class BlockChunks {
 };
 
 /// Equal chunks of `rows`, then a tail of shrinking ones, since nothing hides the last transfer.
-std::vector<Range> tapered_chunks(int64_t rows, int64_t chunks);
+std::vector<Range> tapered_chunks(int64_t rows, int64_t chunks, int64_t ranks);
 
 /// Part `index` of `parts`, as numpy.array_split cuts.
 Range split(Range rows, int64_t index, int64_t parts);

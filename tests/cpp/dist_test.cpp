@@ -123,7 +123,7 @@ World random_world(Random& random) {
 
 dist::Options random_options(Random& random) {
   dist::Options options{.timeout = 600};
-  if (!random.one_in(5)) options.chunks = random.pick({1, 2, 3, 6, 9, 1000});
+  if (!random.one_in(5)) options.chunks = random.pick({1, 2, 3, 6, 14, 1000});
   return options;
 }
 
@@ -300,9 +300,9 @@ TEST(Chunks, ShortBlocksOfManyRanksShareProducts) {
 }
 
 TEST(Chunks, TaperCoversTheRowsAndNeverOutgrowsItsFirst) {
-  for (int64_t rows = 1; rows < 300; ++rows) {
+  for (int64_t rows = 1; rows < 3000; rows += 1 + rows / 50) {
     for (int64_t count = 1; count <= std::min<int64_t>(rows, 12); ++count) {
-      const std::vector<Range> chunks = tapered_chunks(rows, count);
+      const std::vector<Range> chunks = tapered_chunks(rows, count, 1 + rows % 70);
       int64_t next = 0;
       for (const Range& chunk : chunks) {
         ASSERT_TRUE(chunk.begin == next && !chunk.empty() && chunk.size() <= chunks[0].size());

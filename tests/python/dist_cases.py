@@ -84,7 +84,7 @@ def reductions_add_in_rank_order(world):
         bias = random(n, dtype, shared)
         expected = rank_order_sum(a, b, bias, wire, out)
         operands = [stored(x[world.rank], own.choice(FORMS)) for x in (a, b)]
-        for chunks in (None, 1, 3, 8):
+        for chunks in (None, 1, 3, 16):
             options = {"bias": bias, "chunks": chunks, "wire_dtype": wire, "out_dtype": out}
             block = st.dist.matmul_reduce_scatter(*operands, world.group, **options)
             assert_same_bits(block, world.block(expected))
