@@ -73,29 +73,6 @@ class Adder {
   int64_t across_;
 };
 
-/// `to_nz` for contiguous columns, through the kernels' transposition, which is several times
-/// faster. The padding is left as it is.
-Matrix transpose_to_nz(const ConstMatrix& from, std::byte* to) {
-  constexpr int64_t kRows = 256;
-  const cpu::GemmKernels& kernels = cpu::active_isa().kernels->gemm;
-  const Matrix nz = Matrix::nz(to, from.dtype, from.rows, from.cols);
-  const auto copy_block = [&](int64_t /*worker*/, int64_t block) {
-    alignas(kCacheLine) std::array<float, kRows * kBlockWidth> wide;
-    std::array<float, kBlockWidth> nothing;
-    nothing.fill(-0.0F);  // +0 would change the sign of a zero
-    const Range cols = Range{0, from.cols}.piece(block * kBlockWidth, kBlockWidth);
-    for (int64_t row = 0; row < from.rows; row += kRows) {
-      const int64_t rows = smaller(kRows, from.rows - row);
-      kernels.widen(from.block(row, cols.begin, rows, cols.size()),
-                    {wide.data(), kBlockWidth, kernels.panel_cols});
-      kernels.finish({wide.data(), kBlockWidth, nothing.data(), false, 1, 0,
-                      nz.block(row, cols.begin, rows, cols.size())});
-    }
-  };
-  cpu::parallel_for(ceil_div(from.cols, kBlockWidth), threads_for(nz), copy_block);
-  return nz;
-}
-
 bool has_plain_rows(const ConstMatrix& matrix) {
   return matrix.blocked == Blocked::none && matrix.col_stride == size_of(matrix.dtype);
 }
@@ -139,7 +116,7 @@ ConstMatrix CpuDevice::pack(const ConstMatrix& b, int64_t products) {
   if (products < fewest_that_pay || b.blocked != Blocked::none || b.empty()) return b;
   try {
     std::byte* room = packed_.at_least(nz_bytes(b.dtype, b.rows, b.cols));
-    return layout == Layout::col ? transpose_to_nz(b, room) : to_nz(b, room);
+    return to_nz(b, room);
   } catch (const Error&) {
     return b;  // no memory for the copy, and the original will do
   }

@@ -6,15 +6,50 @@
 #include "base/buffer.hpp"
 #include "base/math.hpp"
 #include "cpu/parallel.hpp"
+#include "format/floats.hpp"
 #include "ops/overlap.hpp"
 #include "ops/validate.hpp"
 
 namespace slantile {
 namespace {
 
+/// Transposes a square of 16-byte lines: interleaving its two halves rotates the bits of an
+/// element's index by one place.
+template <size_t kSize>
+void transpose_square(const std::byte* from, int64_t from_stride, std::byte* to,
+                      int64_t to_stride) {
+  using Halves = uint16_t __attribute__((vector_size(16)));
+  constexpr int64_t kLines = sizeof(Halves) / kSize;
+  Halves lines[kLines];
+  for (int64_t i = 0; i < kLines; ++i) lines[i] = load_unaligned<Halves>(from + i * from_stride);
+  for (int64_t done = 1; done < kLines; done *= 2) {
+    Halves mixed[kLines];
+    for (int64_t i = 0; i < kLines / 2; ++i) {
+      const Halves x = lines[i];
+      const Halves y = lines[i + kLines / 2];
+      mixed[2 * i] = kSize == 2 ? __builtin_shufflevector(x, y, 0, 8, 1, 9, 2, 10, 3, 11)
+                                : __builtin_shufflevector(x, y, 0, 1, 8, 9, 2, 3, 10, 11);
+      mixed[2 * i + 1] = kSize == 2 ? __builtin_shufflevector(x, y, 4, 12, 5, 13, 6, 14, 7, 15)
+                                    : __builtin_shufflevector(x, y, 4, 5, 12, 13, 6, 7, 14, 15);
+    }
+    for (int64_t i = 0; i < kLines; ++i) lines[i] = mixed[i];
+  }
+  for (int64_t i = 0; i < kLines; ++i) store_unaligned(to + i * to_stride, lines[i]);
+}
+
 /// Copies a piece that lies in one block of each matrix.
 template <size_t kSize>
 void copy_piece(const ConstMatrix& from, const Matrix& to) {
+  const bool whole = from.rows == kBlockWidth && from.cols == kBlockWidth;
+  if (whole && from.row_stride == kSize && to.col_stride == kSize) {
+    constexpr int64_t kSide = 16 / kSize;
+    for (int64_t col = 0; col < kBlockWidth; col += kSide) {
+      for (int64_t row = 0; row < kBlockWidth; row += kSide) {
+        transpose_square<kSize>(from.at(row, col), from.col_stride, to.at(row, col), to.row_stride);
+      }
+    }
+    return;
+  }
   const bool whole_rows =
       from.cols == kBlockWidth && from.col_stride == kSize && to.col_stride == kSize;
   for (int64_t row = 0; row < from.rows; ++row) {
@@ -35,13 +70,17 @@ void copy_matrix(const ConstMatrix& from, const Matrix& to) {
   constexpr int64_t kPatch = 256;
   const int64_t across = ceil_div(from.cols, kPatch);
   const auto copy = size_of(from.dtype) == 2 ? copy_piece<2> : copy_piece<4>;
+  const bool by_columns = from.row_stride == size_of(from.dtype);
   const auto copy_patch = [&](int64_t /*worker*/, int64_t patch) {
     const Range rows = Range{0, from.rows}.piece(patch / across * kPatch, kPatch);
     const Range cols = Range{0, from.cols}.piece(patch % across * kPatch, kPatch);
-    for (int64_t row = rows.begin; row < rows.end; row += kBlockWidth) {
-      for (int64_t col = cols.begin; col < cols.end; col += kBlockWidth) {
+    for (int64_t outer = 0; outer < kPatch; outer += kBlockWidth) {
+      for (int64_t inner = 0; inner < kPatch; inner += kBlockWidth) {
+        const int64_t row = rows.begin + (by_columns ? inner : outer);
+        const int64_t col = cols.begin + (by_columns ? outer : inner);
         const int64_t height = smaller(kBlockWidth, rows.end - row);
         const int64_t width = smaller(kBlockWidth, cols.end - col);
+        if (height <= 0 || width <= 0) break;
         copy(from.block(row, col, height, width), to.block(row, col, height, width));
       }
     }
