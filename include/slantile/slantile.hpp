@@ -2,6 +2,7 @@
 #pragma once
 
 #include "slantile/ceiling.hpp"
+#include "slantile/cuda.hpp"
 #include "slantile/dist.hpp"
 #include "slantile/dot.hpp"
 #include "slantile/error.hpp"

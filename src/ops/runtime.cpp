@@ -3,6 +3,7 @@
 #include "cpu/dispatch.hpp"
 #include "cpu/machine.hpp"
 #include "cpu/parallel.hpp"
+#include "slantile/cuda.hpp"
 #include "tune/plan_cache.hpp"
 
 namespace slantile {
@@ -14,7 +15,7 @@ Info info() {
           .isa = std::string(cpu::active_isa().name),
           .isas = cpu::runnable_isas(),
           .threads = cpu::thread_count(),
-          .cuda = false,
+          .cuda = cuda::is_built(),
           .l1_bytes = machine.l1_bytes,
           .l2_bytes = machine.l2_bytes,
           .l3_bytes = machine.l3_bytes,

@@ -163,6 +163,8 @@ Codes random_codes(Random& random, QuantFormat format, int64_t rows, int64_t col
     const int64_t low = random.one_in(8) ? random.pick({0, 1, 240, 250}) : 118;
     for (int64_t block = 0; block < q.scales.cols; ++block) {
       q.scales(row, block) = static_cast<float>(random.between(low, low + (low == 118 ? 14 : 5)));
+      if (exact_sums && q.scales(row, block) != 255)
+        q.scales(row, block) = 126.0F + (row + block) % 2;
       if (!random.one_in(8)) continue;
       const int64_t bytes = std::min<int64_t>(16, q.bytes.cols - block * 16);
       q.bytes.paste(row, block * 16, Values(1, bytes, random.pick({0.0F, 128.0F})));

@@ -131,12 +131,12 @@ void Values::paste(int64_t row, int64_t col, const Values& block) {
 }
 
 Values random_values(Random& random, DType dtype, int64_t rows, int64_t cols) {
-  const int digits = format_of(dtype).digits;
+  const int digits = exact_sums ? 4 : format_of(dtype).digits;
   Values values(rows, cols);
   for (float& value : values.data) {
     const uint64_t bits = random.bits();
     const auto whole = static_cast<int32_t>(bits >> (64 - digits));
-    const int exponent = -digits - static_cast<int>(bits >> 1 & 7);
+    const int exponent = -digits - (exact_sums ? 0 : static_cast<int>(bits >> 1 & 7));
     value = static_cast<float>((bits % 2 == 0 ? whole : -whole) * power_of_two(exponent));
   }
   return values;

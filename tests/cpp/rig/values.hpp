@@ -53,6 +53,10 @@ struct Values {
   void paste(int64_t row, int64_t col, const Values& block);
 };
 
+/// For a back end that sums in an order of its own: while set, random operands are so coarse that
+/// every sum is exact.
+inline bool exact_sums = false;
+
 /// In (-1, 1), with all of the type's digits and mixed exponents, so that sums round and their
 /// order shows.
 Values random_values(Random& random, DType dtype, int64_t rows, int64_t cols);

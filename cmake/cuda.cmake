@@ -1,0 +1,73 @@
+# Decides whether CUDA is built, as `slantile_with_cuda`. A language has to be enabled at the top.
+if(DEFINED ENV{SLANTILE_CUDA})
+  set(cuda_default "$ENV{SLANTILE_CUDA}")
+else()
+  set(cuda_default AUTO)
+endif()
+set(SLANTILE_CUDA ${cuda_default} CACHE STRING
+    "ON; OFF; AUTO: if nvcc and a GPU are found; CHECK: for the tests, but not in the library")
+set(SLANTILE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "Targets of the general kernels")
+set(SLANTILE_CUTLASS_DIR "$ENV{SLANTILE_CUTLASS_DIR}" CACHE PATH
+    "The folder with cutlass/ and cute/. Default: that of the Python package nvidia-cutlass")
+
+set(slantile_with_cuda ${SLANTILE_CUDA})
+if(SLANTILE_CUDA STREQUAL "AUTO")
+  set(slantile_with_cuda OFF)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE capabilities ERROR_QUIET TIMEOUT 30)
+  if(capabilities MATCHES "(^|\n)([89]|[1-9][0-9])\\.[0-9]" AND NOT CMAKE_CROSSCOMPILING)
+    include(CheckLanguage)
+    check_language(CUDA)
+    if(CMAKE_CUDA_COMPILER)
+      execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_version)
+      if(nvcc_version MATCHES "release (1[2-9]|[2-9][0-9])\\.")
+        set(slantile_with_cuda ON)
+      endif()
+    endif()
+  endif()
+endif()
+if(NOT slantile_with_cuda)
+  return()
+endif()
+
+set(CMAKE_CUDA_ARCHITECTURES 80)  # for CMake's own test of the compiler
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "nvcc is ${CMAKE_CUDA_COMPILER_VERSION}; slantile needs 12 or later")
+endif()
+find_package(CUDAToolkit REQUIRED)
+# Before 3.25.2, CMake does not know nvcc's flag for C++20.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA_STANDARD 20)
+
+set(slantile_cutlass "${SLANTILE_CUTLASS_DIR}")
+if(NOT slantile_cutlass)
+  find_package(Python QUIET COMPONENTS Interpreter)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('cutlass_library').submodule_search_locations[0] + '/source/include')"
+    OUTPUT_VARIABLE slantile_cutlass OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+if(NOT slantile_cutlass)
+  message(WARNING "No CUTLASS headers (pip install nvidia-cutlass): the Hopper kernel is left out")
+elseif(NOT EXISTS "${slantile_cutlass}/cute/tensor.hpp")
+  message(FATAL_ERROR "${slantile_cutlass} has no cute/tensor.hpp; expected CUTLASS's include folder")
+endif()
+
+# slantile_cuda_objects(NAME ARCHITECTURES SOURCES...) compiles with nvcc.
+function(slantile_cuda_objects name architectures)
+  add_library(${name} OBJECT EXCLUDE_FROM_ALL ${ARGN})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  if(slantile_cutlass)
+    target_include_directories(${name} SYSTEM PRIVATE ${slantile_cutlass})
+  endif()
+  # Every FMA is written out here too. Warning 554 is about the views' conversions to const.
+  set(options --expt-relaxed-constexpr --fmad=false -diag-suppress=554 -Xcompiler=-fvisibility=hidden
+              -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+  if(SLANTILE_WERROR OR SLANTILE_CUDA STREQUAL "CHECK")
+    list(APPEND options -Werror=all-warnings -Xptxas=--warning-as-error)
+  endif()
+  set_target_properties(${name} PROPERTIES COMPILE_OPTIONS "${options}"
+                        CUDA_ARCHITECTURES "${architectures}" EXPORT_COMPILE_COMMANDS OFF)
+endfunction()

@@ -1,0 +1,31 @@
+# The host twin in tests/cuda uses these two parts too, with or without CUDA.
+set(kernels dot.cu flat_quant.cu general.cu matrices.cu quant_matmul.cu quantize.cu ragged.cu)
+add_library(slantile_cuda_host OBJECT EXCLUDE_FROM_ALL
+  driver.cpp
+  planner.cpp
+  ../ops/cuda/matrices.cpp
+  ../ops/cuda/planning.cpp
+  ../ops/cuda/products.cpp
+  ../ops/cuda/quant.cpp
+)
+target_include_directories(slantile_cuda_host PRIVATE ${PROJECT_SOURCE_DIR}/include ..)
+set_target_properties(slantile_cuda_host PROPERTIES CXX_VISIBILITY_PRESET hidden
+                      VISIBILITY_INLINES_HIDDEN ON)
+if(NOT slantile_with_cuda)
+  return()
+endif()
+
+slantile_cuda_objects(slantile_kernels "${SLANTILE_CUDA_ARCHITECTURES}" runtime.cu ${kernels})
+if(slantile_cutlass)
+  slantile_cuda_objects(slantile_hopper 90a-real hopper.cu)
+else()
+  add_library(slantile_hopper OBJECT EXCLUDE_FROM_ALL hopper_absent.cpp)
+  target_include_directories(slantile_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include ..)
+endif()
+
+# Whatever links this directly takes in its objects. The runtime is static, so that the result also
+# loads where there is no driver.
+add_library(slantile_cuda INTERFACE)
+target_sources(slantile_cuda INTERFACE $<TARGET_OBJECTS:slantile_cuda_host>
+               $<TARGET_OBJECTS:slantile_kernels> $<TARGET_OBJECTS:slantile_hopper>)
+target_link_libraries(slantile_cuda INTERFACE CUDA::cudart_static)

@@ -1,0 +1,139 @@
+#include "cuda/quant.hpp"
+
+#include <algorithm>
+
+#include "base/fail.hpp"
+#include "cuda/products.hpp"
+#include "ops/quant_checks.hpp"
+
+namespace slantile::cuda {
+namespace {
+
+Quantized rows_of(Quantized q, int64_t first, int64_t count) {
+  q.codes = q.codes.block(first, 0, count, q.codes.cols);
+  q.scales = q.scales.block(first, 0, count, q.scales.cols);
+  return q;
+}
+
+Codes codes_of(const ConstQuantized& q) {
+  const auto rows_of_array = [](const ConstMatrix& array) {
+    const int64_t stride = array.rows > 1 && !array.empty() ? array.row_stride : 0;
+    return CodeArray{array.data, array.rows > kBlockWidth ? kBlockWidth * stride : 0, stride,
+                     array.cols > 1 ? array.col_stride : 1};
+  };
+  const CodeArray codes = rows_of_array(q.codes);
+  return {q.rows(), q.cols, codes, 4 * codes.step, rows_of_array(q.scales), false};
+}
+
+Codes codes_of(const PackedQuantizedView& w) {
+  constexpr int64_t kWordStride = 4 * kBlockWidth;
+  const int64_t blocks = ceil_div(w.cols, kMxBlock);
+  const CodeArray scales = w.format == QuantFormat::mxfp4
+                               ? CodeArray{w.scales, blocks * kBlockWidth, 1, kBlockWidth}
+                               : CodeArray{w.scales, 4 * kBlockWidth, 4, 0};
+  return {w.rows, w.cols, {w.codes, 4 * blocks * kWordStride, 4, 1}, kWordStride, scales, true};
+}
+
+/// Tensor cores would lose f32's accuracy, so these tokens take the f32 matmul, as many at a time
+/// as the scratch holds.
+class FloatTransform {
+ public:
+  FloatTransform(Device& device, const ConstMatrix& p1, const ConstMatrix& p2,
+                 const FlatProblem& problem)
+      : device_(device),
+        p1_(p1),
+        p2_(p2),
+        token_bytes_(problem.m * problem.n * size_of(DType::f32)),
+        capacity_(
+            std::clamp<int64_t>(device.gpu().scratch_limit / 2 / token_bytes_, 1, problem.tokens)),
+        t_(Matrix::row_major(device.allocate(2 * capacity_ * token_bytes_), DType::f32, problem.m,
+                             problem.n)),
+        z_(t_) {
+    z_.data += capacity_ * token_bytes_;
+  }
+
+  void run(ConstMatrix token, int64_t stride, const Quantized& out,
+           const QuantizeOptions& options) {
+    for (int64_t first = 0; first < out.rows();
+         first += capacity_, token.data += capacity_ * stride) {
+      const int64_t count = smaller(capacity_, out.rows() - first);
+      const ConstBatch x(token, {{count, stride}});
+      const ConstBatch t(t_, {{count, token_bytes_}});
+      if (!ops::skips_p2(p2_)) matmul(device_.stream(), x, p2_, {t_, {{count, token_bytes_}}});
+      matmul(device_.stream(), p1_, ops::skips_p2(p2_) ? x : t, {z_, {{count, token_bytes_}}});
+      quantize_rows(device_, ConstMatrix::row_major(z_.data, DType::f32, count, out.cols),
+                    rows_of(out, first, count), options);
+    }
+  }
+
+ private:
+  Device& device_;
+  ConstMatrix p1_;
+  ConstMatrix p2_;
+  int64_t token_bytes_;
+  int64_t capacity_;
+  Matrix t_;
+  Matrix z_;
+};
+
+template <class Weights>
+void multiply(const Stream& stream, const ConstQuantized& x, const Weights& w, const Matrix& out,
+              const QuantMatmulOptions& options) {
+  ops::check_quant_matmul(x, w, out, options);
+  Device::use(stream, [&](Device& device) {
+    multiply_codes(device, x.format, codes_of(x), codes_of(w), out,
+                   options.bias.value_or(ConstVector{}));
+  });
+}
+
+}  // namespace
+
+void quantize(const Stream& stream, const ConstMatrix& x, const Quantized& out,
+              const QuantizeOptions& options) {
+  ops::check_quantize(x, out, options);
+  Device::use(stream, [&](Device& device) { quantize_rows(device, x, out, options); });
+}
+
+void dequantize(const Stream& stream, const ConstQuantized& q, const Matrix& out) {
+  ops::check_dequantize(q, out);
+  Device::use(stream, [&](Device& device) { dequantize_rows(device, q, out); });
+}
+
+void flat_quant(const Stream& stream, const ConstBatch& x, const ConstMatrix& p1,
+                const ConstMatrix& p2, const Quantized& out, const FlatQuantOptions& options) {
+  const FlatProblem problem = ops::check_flat_quant(x, p1, p2, out, options);
+  if (options.strategy) fail_value("strategy is for the CPU; expected none on CUDA");
+  const QuantizeOptions scaling{options.clip_ratio, options.dst_max};
+  if (!x.is_strided()) fail_value("x is a list; on CUDA, expected one array");
+  if (problem.tokens == 0) return;
+
+  // Each run of evenly spaced tokens is a launch: all of them, or those along the innermost axis.
+  const std::optional<BatchStrides> strides = BatchStrides::of(x.axes());
+  const BatchAxis run = !strides               ? x.axes().back()
+                        : strides->is_linear() ? BatchAxis{problem.tokens, strides->offset(1)}
+                                               : BatchAxis{strides->sizes[0], strides->strides[0]};
+  Device::use(stream, [&](Device& device) {
+    std::optional<FloatTransform> in_f32;
+    if (p1.dtype == DType::f32) in_f32.emplace(device, p1, p2, problem);
+    for (int64_t first = 0; first < problem.tokens; first += run.size) {
+      const Quantized rows = rows_of(out, first, run.size);
+      if (in_f32) {
+        in_f32->run(x[first], run.stride, rows, scaling);
+      } else {
+        transform_and_quantize(device, x[first], run.stride, p1, p2, rows, scaling);
+      }
+    }
+  });
+}
+
+void quant_matmul(const Stream& stream, const ConstQuantized& x, const ConstQuantized& w,
+                  const Matrix& out, const QuantMatmulOptions& options) {
+  multiply(stream, x, w, out, options);
+}
+
+void quant_matmul(const Stream& stream, const ConstQuantized& x, const PackedQuantizedView& w,
+                  const Matrix& out, const QuantMatmulOptions& options) {
+  multiply(stream, x, w, out, options);
+}
+
+}  // namespace slantile::cuda

@@ -1,0 +1,52 @@
+if(slantile_with_cuda)
+  add_executable(slantile_cuda_probe EXCLUDE_FROM_ALL probe/probe.cpp)
+  target_link_libraries(slantile_cuda_probe PRIVATE slantile)
+  if(SLANTILE_CUDA STREQUAL "CHECK")
+    target_link_libraries(slantile_cuda_probe PRIVATE slantile_cuda)
+  endif()
+  if(slantile_cutlass)
+    slantile_cuda_objects(slantile_twin_layouts 80-virtual layouts_check.cu)
+    add_dependencies(slantile_cuda_probe slantile_twin_layouts)
+  endif()
+endif()
+
+# The twin's fibers are x86-64 assembly.
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  return()
+endif()
+
+# The back end's own sources as plain C++, with twin/cuda/ptx.hpp found before the real one. Its
+# objects are linked ahead of the library, and so replace that part of it.
+get_directory_property(back_end DIRECTORY ${PROJECT_SOURCE_DIR}/src/cuda DEFINITION kernels)
+list(APPEND back_end hopper_absent.cpp)
+list(TRANSFORM back_end PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)
+set_source_files_properties(${back_end} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -Og)
+set(machine twin/instructions.cpp twin/machine.cpp twin/shared_memory.cpp)
+set_source_files_properties(${machine} PROPERTIES COMPILE_OPTIONS
+  "-O2;-ftree-vectorize;-fno-sanitize=all;-fcf-protection=none")
+add_library(slantile_twin OBJECT EXCLUDE_FROM_ALL ${back_end} ${machine} twin/runtime.cpp)
+target_include_directories(slantile_twin PUBLIC twin . ${PROJECT_SOURCE_DIR}/src)
+target_sources(slantile_twin INTERFACE $<TARGET_OBJECTS:slantile_cuda_host>)
+target_link_libraries(slantile_twin PUBLIC slantile)
+
+if(SLANTILE_PYTHON)
+  # The extension's own objects, on the twin. tests/cuda/python/conftest.py loads it.
+  add_library(slantile_twin_core MODULE EXCLUDE_FROM_ALL $<TARGET_OBJECTS:_core>)
+  get_target_property(core_libraries _core LINK_LIBRARIES)
+  list(FILTER core_libraries INCLUDE REGEX "^nanobind")
+  target_link_libraries(slantile_twin_core PRIVATE slantile_twin ${core_libraries})
+  set_target_properties(slantile_twin_core PROPERTIES PREFIX "" OUTPUT_NAME _core)
+endif()
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+set_source_files_properties(${test_sources} PROPERTIES COMPILE_OPTIONS -O0)
+add_executable(slantile_twin_tests EXCLUDE_FROM_ALL ${test_sources}
+  "$<FILTER:$<TARGET_OBJECTS:slantile_test_objects>,EXCLUDE,/main\\.cpp>")
+add_dependencies(slantile_twin_tests slantile_test_objects)
+target_include_directories(slantile_twin_tests PRIVATE ../cpp)
+if(NOT SLANTILE_GTEST_SOURCE)
+  find_package(GTest REQUIRED)
+endif()
+target_link_libraries(slantile_twin_tests PRIVATE slantile_twin GTest::gtest)
+# redirect.cpp defines the CPU's operators too, and comes first.
+target_link_options(slantile_twin_tests PRIVATE LINKER:--allow-multiple-definition)

@@ -1,0 +1,53 @@
+// Runs the tests of this folder, and those of tests/cpp that hold for any back end, on the twin.
+#include <cstdlib>
+#include <iostream>
+#include <string>
+
+#include "rig/rig.hpp"
+
+namespace {
+
+namespace rig = slantile::rig;
+
+constexpr const char* kFilter =
+    "Cuda*:Twin*:Matmul.*:MaskedBmm.*:GroupedMatmul.*:Dot.*:SameBits.*:Numerics.*:Arguments.*:"
+    "Overlap.*:"
+    "Quantize.*:Dequantize.*:FlatQuant.*:FlatArguments.ShapesAndTypes:QuantMatmul.*"
+    // The CPU's own plans, threads, floating-point mode and BLAS interface.
+    "-Arguments.Plans:SameBits.AnyThreadCount:FlatQuant.ThreadsShareAToken:Numerics.*Mode*:Dot."
+    "RefusesBadVectors:"
+    // The sign of a sum that underflows, which the zeros that pad K do not keep.
+    "Numerics.SumsThatUnderflowKeepTheirSign:"
+    // Lengths that are clamped here.
+    "*.RefusesBad*BeforeWriting:"
+    // 2^29 elements.
+    "Dot.ALongSumDoesNotStall";
+
+/// The tests that compare sums over more than 256 products with a model of the CPU's order.
+bool needs_exact_sums(const testing::TestInfo& test) {
+  const std::string suite = test.test_suite_name();
+  const std::string name = test.name();
+  return (suite.ends_with("Matmul") && name != "AgreesWithFloat64") || suite == "MaskedBmm" ||
+         name.starts_with("NanAndInfReach");
+}
+
+class FreshSettings : public testing::EmptyTestEventListener {
+  void OnTestStart(const testing::TestInfo& test) override {
+    rig::begin_test(test.name());
+    rig::exact_sums = needs_exact_sums(test);
+  }
+};
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  GTEST_FLAG_SET(filter, kFilter);
+  testing::InitGoogleTest(&argc, argv);
+  const rig::TemporaryFolder cache;
+  setenv("SLANTILE_CACHE_DIR", cache.path().c_str(), 1);
+  setenv("SLANTILE_TEST_ISAS", "portable", 1);  // each case once
+  unsetenv("SLANTILE_AUTOTUNE");
+  std::cout << "Scale " << rig::scale() << ", on the host twin of the CUDA back end\n";
+  testing::UnitTest::GetInstance()->listeners().Append(new FreshSettings);
+  return RUN_ALL_TESTS();
+}

@@ -1,0 +1,95 @@
+// The paths of the quantised kernels that the CPU's cases are too small or too unaligned to reach.
+#include "rig/quant.hpp"
+
+#include "rig/rig.hpp"
+#include "twin/runtime.hpp"
+
+namespace slantile::rig {
+namespace {
+
+QuantFormat weights_for(QuantFormat x) { return x == QuantFormat::mxfp4 ? x : QuantFormat::int4; }
+
+TEST(CudaQuantMatmul, BothKernelsOnEveryWayToFetch) {
+  Random random(1);
+  for (const QuantFormat format : kQuantFormats) {
+    for (const auto& [m, k, n] : {std::array{17, 2336, 40}, {130, 672, 136}, {33, 77, 19}}) {
+      const Codes x = random_codes(random, format, m, k);
+      const Codes w = random_codes(random, weights_for(format), n, k);
+      const Values expected = model_quant_matmul(x, w);
+      const std::array<Output, 2> outs{{{m, n}, {m, n}}};
+      cuda::quant_matmul({nullptr, 2}, QuantInput(x), QuantInput(w).view(), outs[0]);
+      cuda::quant_matmul({nullptr, 2}, QuantInput(x), pack(QuantInput(w).view()), outs[1]);
+      for (const Output& out : outs)
+        EXPECT_TRUE(out.holds(expected)) << name_of(format) << " " << m;
+    }
+  }
+}
+
+TEST(CudaQuantMatmul, WidenedSumsNeverOverflow) {
+  // Each is past what 32 bits hold of codes times 16: in all, and in one warp's segment.
+  for (const auto& [m, k] : {std::pair{33, 1 << 17}, {1, 1 << 20}}) {
+    const QuantInput x(uniform_codes(QuantFormat::int4, 1, k, 0x88));
+    ConstQuantized rows = x;
+    rows.codes.rows = rows.scales.rows = m;
+    rows.codes.row_stride = rows.scales.row_stride = 0;
+    const Output out(m, 1);
+    cuda::quant_matmul({}, rows, x.view(), out);
+    EXPECT_TRUE(out.holds(Values(m, 1, 64.0F * static_cast<float>(k))));
+  }
+}
+
+TEST(CudaSameBits, Mxfp4RowsInEitherKernel) {
+  Random random(1);
+  const auto operand = [&](int64_t rows) {
+    Codes codes = random_codes(random, QuantFormat::mxfp4, rows, 2500);
+    for (float& scale : codes.scales.data) scale = static_cast<float>(random.between(115, 130));
+    return codes;
+  };
+  const Codes x = operand(34);
+  const Codes w = operand(9);
+  const QuantInput left(x);
+  const Output tiled(34, 9);
+  cuda::quant_matmul({}, left, QuantInput(w).view(), tiled);
+  EXPECT_TRUE(
+      close_to_float64(tiled.values(), model_dequantize(x), model_dequantize(w).transposed()));
+  ConstQuantized few = left;
+  few.codes.rows = few.scales.rows = 5;
+  const Output streamed(5, 9);
+  cuda::quant_matmul({}, few, QuantInput(w).view(), streamed);
+  EXPECT_TRUE(streamed.holds(tiled.values().block(0, 0, 5, 9)));
+}
+
+/// With more tokens than blocks, in two runs that are not evenly spaced.
+void expect_transform(int device, DType dtype, int64_t run, int64_t m, int64_t n, bool has_p2) {
+  Random random(1);
+  const Values x = random_values(random, dtype, 2 * run * m, n);
+  const Values p1 = random_values(random, dtype, m, m);
+  const Values p2 = has_p2 ? random_values(random, dtype, n, n) : Values();
+  Values apart((2 * run + 1) * m, n, kNaN);
+  for (const int64_t i : {0, 1})
+    apart.paste(i * (run + 1) * m, 0, x.block(i * run * m, 0, run * m, n));
+  const Input memory(apart, dtype);
+  const int64_t stride = m * n * size_of(dtype);
+  const ConstBatch tokens(memory.view().block(0, 0, m, n),
+                          {{2, (run + 1) * stride}, {run, stride}});
+  for (const QuantFormat format : {QuantFormat::int4, QuantFormat::mxfp4}) {
+    const QuantOutput out(format, 2 * run, m * n);
+    cuda::flat_quant({nullptr, device}, tokens, Input(p1, dtype), Input(p2, dtype), out);
+    EXPECT_TRUE(out.holds(model_quantize(model_transform(x, p1, p2, dtype), format)))
+        << name_of(format) << " " << m << " x " << n;
+  }
+}
+
+TEST(CudaFlatQuant, BlocksTakeSeveralTokens) {
+  expect_transform(1, DType::bf16, 9, 40, 32, true);
+  expect_transform(1, DType::f16, 9, 33, 24, false);
+  expect_transform(twin::kCrampedDevice, DType::f32, 5, 12, 16, true);
+}
+
+TEST(CudaFlatQuant, WhatDoesNotFitComesInBands) {
+  expect_transform(2, DType::bf16, 4, 65, 201, true);
+  expect_transform(2, DType::f16, 1, 233, 136, false);
+}
+
+}  // namespace
+}  // namespace slantile::rig
