@@ -7,6 +7,7 @@ nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/array.cpp
   bindings/blocked.cpp
   bindings/ceiling.cpp
+  bindings/cuda_rank.cpp
   bindings/dist.cpp
   bindings/dlpack.cpp
   bindings/masked.cpp
@@ -14,6 +15,7 @@ nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/module.cpp
   bindings/numpy.cpp
   bindings/operand.cpp
+  bindings/placement.cpp
   bindings/plan.cpp
   bindings/quant.cpp
   bindings/quantized.cpp

@@ -1,6 +1,7 @@
 #include "array.hpp"
 
 #include "interop.hpp"
+#include "placement.hpp"
 
 namespace slantile::python {
 namespace {
@@ -19,6 +20,15 @@ std::optional<DType> parse_name(nb::handle object) {
   if (text == "f16" || text == "float16") return DType::f16;
   if (text == "f32" || text == "float32") return DType::f32;
   return std::nullopt;
+}
+
+Array import_any(nb::handle object, std::string_view name, Access access) {
+  if (numpy::is_array(object)) return numpy::import(object, name, access);
+  if (torch::is_tensor(object)) return torch::import(object, name, access);
+  if (nb::hasattr(object, "__dlpack__")) return dlpack::import(object, name, access);
+  refuse(Error::Kind::type, name,
+         std::string("is of type ") + nb::inst_name(object).c_str() +
+             "; expected a NumPy array, a torch tensor or an array with DLPack");
 }
 
 }  // namespace
@@ -48,12 +58,9 @@ Matrix Array::first_matrix(std::string_view name) const {
 }
 
 Array import_array(nb::handle object, std::string_view name, Access access) {
-  if (numpy::is_array(object)) return numpy::import(object, name, access);
-  if (torch::is_tensor(object)) return torch::import(object, name, access);
-  if (nb::hasattr(object, "__dlpack__")) return dlpack::import(object, name, access);
-  refuse(Error::Kind::type, name,
-         std::string("is of type ") + nb::inst_name(object).c_str() +
-             "; expected a NumPy array, a torch tensor or an array with DLPack");
+  Array array = import_any(object, name, access);
+  Placement::admit(array, name);
+  return array;
 }
 
 std::optional<Array> import_optional(nb::handle object, std::string_view name) {
@@ -70,7 +77,7 @@ Array import_indices(nb::handle object, std::string_view name) {
 
 Array allocate(const Array& like, std::span<const int64_t> shape, DType dtype) {
   const bool is_torch = like.library == Library::torch;
-  nb::object memory = is_torch ? torch::empty(shape, dtype) : numpy::empty(shape, dtype);
+  nb::object memory = is_torch ? torch::empty(like, shape, dtype) : numpy::empty(shape, dtype);
   Array result =
       is_torch ? torch::view(memory, "out") : numpy::import(memory, "out", Access::write);
   // Without the C exchange, the view rests on a capsule, which `memory` outlives.

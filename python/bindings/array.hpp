@@ -30,6 +30,9 @@ enum class Access : uint8_t {
 
 using Shape = std::vector<int64_t>;
 
+/// As an Array's device. The others are CUDA's.
+inline constexpr int kCpu = -1;
+
 struct Array {
   nb::object object;  ///< the caller's array; for a result, the one that it was allocated like
   nb::object memory;  ///< what holds `data`, if `object` does not
@@ -40,6 +43,7 @@ struct Array {
   std::vector<BatchAxis> axes;      ///< every axis, with its stride in bytes
   Blocked blocked = Blocked::none;  ///< of the last two axes
   int64_t block_stride = 0;
+  int device = kCpu;
 
   [[nodiscard]] int64_t ndim() const { return std::ssize(axes); }
   [[nodiscard]] Shape shape() const;
@@ -51,6 +55,7 @@ struct Array {
   [[nodiscard]] Matrix first_matrix(std::string_view name) const;
 };
 
+/// Refuses a CUDA tensor unless a Placement admits it.
 Array import_array(nb::handle object, std::string_view name, Access access = Access::read);
 
 /// Nothing for None.
@@ -59,7 +64,7 @@ std::optional<Array> import_optional(nb::handle object, std::string_view name);
 /// A mask or sizes: an array, or a Python sequence of numbers.
 Array import_indices(nb::handle object, std::string_view name);
 
-/// A contiguous, uninitialised result for the library that `like` came from.
+/// A contiguous, uninitialised result for the library and the device that `like` came from.
 Array allocate(const Array& like, std::span<const int64_t> shape, DType dtype);
 
 /// The object to return once `output`, allocated or imported, has been written.

@@ -4,6 +4,7 @@
 #include <nanobind/stl/pair.h>
 
 #include "module.hpp"
+#include "placement.hpp"
 #include "quantized.hpp"
 #include "slantile/pack.hpp"
 
@@ -59,20 +60,35 @@ Array import_packed(nb::handle object) {
 nb::handle nz_type;
 nb::handle packed_type;
 
+/// A row-major copy of an NzMatrix on CUDA.
+nb::object unblocked(nb::handle z) {
+  const NzMatrix& nz = *nb::inst_ptr<NzMatrix>(z);
+  return call_cuda_helper("from_nz", nz.data, nz.rows, nz.cols, nz.transposed);
+}
+
+nb::object plain_tensor(nb::handle object, const Array& imported) {
+  return imported.blocked == Blocked::none ? nb::borrow(object) : unblocked(object);
+}
+
 NzMatrix make_nz(nb::handle x) {
+  Placement placement;
   const Array source = import_matrices(x, "x", Access::detached);
   const Matrix from = source.matrix("x");
   nz_bytes(from.dtype, from.rows, from.cols);  // refuses a bad type or size
+  if (placement.is_cuda())
+    return {call_cuda_helper("to_nz", plain_tensor(x, source)), from.rows, from.cols};
   const Array data = allocate(source, nz_shape(from.rows, from.cols), from.dtype);
   without_gil([&] { to_nz(from, data.data); });
   return {finish(data), from.rows, from.cols};
 }
 
 nb::object make_plain(nb::handle z) {
+  Placement placement;
   const Array source = import_matrices(z, "z", Access::detached);
   if (source.blocked == Blocked::none) {
     refuse(Error::Kind::type, "z", "is a plain array; expected an NzMatrix or a PackedMatrix");
   }
+  if (placement.is_cuda()) return unblocked(z);
   const Array result = allocate(source, source.shape(), source.dtype);
   without_gil([&] { from_nz(source.matrix("z"), result.matrix("out")); });
   return finish(result);
@@ -80,7 +96,9 @@ nb::object make_plain(nb::handle z) {
 
 nb::object make_packed(nb::handle b) {
   if (is_quantized(b)) return pack_quantized(b);
+  Placement placement;
   const Array source = import_matrices(b, "b", Access::detached);
+  if (placement.is_cuda()) return call_cuda_helper("pack", plain_tensor(b, source));
   const auto pack_one = [](const Matrix& matrix) {
     return nb::cast(without_gil([&] { return PackedMatrix(matrix); }));
   };
@@ -94,7 +112,10 @@ nb::object make_packed(nb::handle b) {
 /// The members that both classes share.
 template <class Class>
 void describe_matrix(nb::class_<Class>& type) {
-  const auto view = [](nb::handle self) { return import_matrices(self, "data", Access::detached); };
+  const auto view = [](nb::handle self) {
+    Placement placement;
+    return import_matrices(self, "data", Access::detached);
+  };
   type.def_prop_ro("shape",
                    [view](nb::handle self) {
                      const Shape shape = view(self).shape();
@@ -115,6 +136,7 @@ void bind_nz(nb::module_& module) {
           "__init__",
           [](NzMatrix* self, nb::object data, std::pair<int64_t, int64_t> shape) {
             NzMatrix nz{std::move(data), shape.first, shape.second};
+            Placement placement;
             import_nz(nz, "data", Access::detached);
             new (self) NzMatrix(std::move(nz));
           },
@@ -160,7 +182,10 @@ Array import_matrices(nb::handle object, std::string_view name, Access access) {
     refuse(Error::Kind::type, name, "is stored in blocks; expected a plain array");
   }
   if (!nb::inst_ready(object)) refuse(Error::Kind::value, name, "was never initialised");
-  return is_nz ? import_nz(*nb::inst_ptr<NzMatrix>(object), name, access) : import_packed(object);
+  if (is_nz) return import_nz(*nb::inst_ptr<NzMatrix>(object), name, access);
+  Array packed = import_packed(object);
+  Placement::admit(packed, name);
+  return packed;
 }
 
 void bind_blocked(nb::module_& module) {

@@ -3,8 +3,10 @@
 #include "slantile/dist.hpp"
 
 #include "blocked.hpp"
+#include "cuda_rank.hpp"
 #include "module.hpp"
 #include "operand.hpp"
+#include "placement.hpp"
 #include "transports.hpp"
 
 namespace slantile::python {
@@ -74,6 +76,7 @@ class Invocation {
 
  private:
   void import_all() {
+    Placement placement;
     options.timeout = import_number<double>(given_.timeout, "timeout", "a number of seconds");
     options.chunks = import_count(given_.chunks, "chunks");
     a_array_ = import_matrices(given_.a, "a");
@@ -98,8 +101,13 @@ class Invocation {
       if (!nb::isinstance<nb::list>(given_.trace)) {
         refuse(Error::Kind::type, "trace", "is not a list; expected one to append to, or None");
       }
+      if (placement.is_cuda())
+        refuse(Error::Kind::value, "trace",
+               "would time the host alone; use torch.profiler on CUDA");
       options.trace = &events_;
     }
+    if (placement.is_cuda()) device_ = cuda_rank(group_, placement.stream());
+    options.device = device_.get();
   }
 
   dist::Group& group_;
@@ -109,6 +117,7 @@ class Invocation {
   std::optional<Array> bias_array_;
   DType out_dtype_ = DType::f32;
   std::vector<dist::Event> events_;
+  std::unique_ptr<dist::Device> device_;
 };
 
 nb::object all_gather(dist::Group& group, const Arguments& given, nb::handle return_gathered) {
@@ -178,13 +187,18 @@ void bind_dist(nb::module_& module) {
                                                       PyExc_RuntimeError);
   error.attr("__doc__") = "A rank died or stalled. The group cannot be used again.";
 
-  nb::class_<dist::Group> type(module, "Group");
+  nb::class_<dist::Group> type(module, "Group", nb::dynamic_attr());
   type.def_static("over_mpi4py",
                   [](nb::handle comm, bool threads_may_call) {
                     return dist::Group(mpi4py_communicator(comm, threads_may_call));
                   })
       .def_static("over",
-                  [](nb::handle transport) { return dist::Group(object_communicator(transport)); })
+                  [](nb::handle transport) {
+                    nb::object group = nb::cast(dist::Group(object_communicator(transport)));
+                    group.attr("cuda_workspace") =
+                        nb::getattr(transport, "cuda_workspace", nb::none());
+                    return group;
+                  })
       .def_prop_ro("rank", &dist::Group::rank)
       .def_prop_ro("size", &dist::Group::size);
 

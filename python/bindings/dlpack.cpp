@@ -59,13 +59,15 @@ nb::object library_of(nb::handle array) {
 
 Array view(const nb::dlpack::dltensor& tensor, std::string_view name) {
   const int32_t device = tensor.device.device_type;
-  if (device != nb::device::cpu::value && device != nb::device::cuda_host::value) {
+  const bool is_cuda = device == nb::device::cuda::value;
+  if (device != nb::device::cpu::value && device != nb::device::cuda_host::value && !is_cuda) {
     refuse(Error::Kind::type, name,
-           (device == nb::device::cuda::value ? "is on a CUDA device"
-                                              : "is on DLPack device " + std::to_string(device)) +
-               "; expected an array in CPU memory");
+           "is on DLPack device " + std::to_string(device) +
+               "; expected an array in CPU memory or a CUDA tensor");
   }
-  Array array{.library = Library::other, .dtype = decode(tensor.dtype, name)};
+  Array array{.library = Library::other,
+              .dtype = decode(tensor.dtype, name),
+              .device = is_cuda ? tensor.device.device_id : kCpu};
   array.axes.resize(static_cast<size_t>(tensor.ndim));
   int64_t contiguous_stride = 1;
   for (size_t axis = array.axes.size(); axis-- > 0;) {

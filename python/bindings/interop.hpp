@@ -24,7 +24,9 @@ bool is_tensor(nb::handle object);
 /// The memory of a tensor that needs none of the checks of `import`.
 Array view(nb::handle tensor, std::string_view name);
 Array import(nb::handle tensor, std::string_view name, Access access);
-nb::object empty(std::span<const int64_t> shape, DType dtype);
+nb::object empty(const Array& like, std::span<const int64_t> shape, DType dtype);
+/// The cudaStream_t that torch's own operators would use.
+void* current_stream(int device);
 /// Tells autograd that the tensor's values have changed.
 void mark_written(nb::handle tensor);
 std::optional<DType> parse_dtype(nb::handle object);

@@ -4,6 +4,7 @@
 #include "blocked.hpp"
 #include "module.hpp"
 #include "operand.hpp"
+#include "placement.hpp"
 
 namespace slantile::python {
 namespace {
@@ -13,6 +14,7 @@ using namespace nb::literals;
 nb::object call_masked_bmm(nb::handle a, nb::handle b, nb::handle mask, nb::handle lengths,
                            nb::handle n_lengths, nb::handle k_lengths, float alpha, float beta,
                            nb::handle out, nb::handle out_dtype, nb::handle plan) {
+  Placement placement;
   const Operand left(a, "a");
   const Operand right(b, "b");
   MaskedOptions options{
@@ -32,12 +34,15 @@ nb::object call_masked_bmm(nb::handle a, nb::handle b, nb::handle mask, nb::hand
   options.k_lengths = import_lengths(k_lengths, "k_lengths");
 
   const Operand result = prepare_output(left, right, out, out_dtype, beta);
-  without_gil([&] { masked_bmm(left.input(), right.input(), result.output(), options); });
+  placement.run([&](const auto&... stream) {
+    masked_bmm(stream..., left.input(), right.input(), result.output(), options);
+  });
   return result.finish();
 }
 
 nb::object call_grouped_matmul(nb::handle a, nb::handle b, nb::handle group_sizes, nb::handle out,
                                nb::handle out_dtype, nb::handle plan) {
+  Placement placement;
   const Array left = import_matrices(a, "a");
   const Matrix tokens = left.matrix("a");
   const Operand right(b, "b");
@@ -50,9 +55,10 @@ nb::object call_grouped_matmul(nb::handle a, nb::handle b, nb::handle group_size
                              ? Operand(allocate(left, shape, result_dtype(left, out_dtype)), "out")
                              : import_output(out, out_dtype);
   if (result.is_list()) refuse(Error::Kind::type, "out", "is a list; expected one matrix");
-  without_gil([&] {
-    grouped_matmul(tokens, weights, sizes.vector("group_sizes"), result.front().matrix("out"),
-                   options);
+  const Vector counts = sizes.vector("group_sizes");
+  const Matrix to = result.front().matrix("out");
+  placement.run([&](const auto&... stream) {
+    grouped_matmul(stream..., tokens, weights, counts, to, options);
   });
   return result.finish();
 }

@@ -3,6 +3,7 @@
 
 #include "module.hpp"
 #include "operand.hpp"
+#include "placement.hpp"
 #include "slantile/dot.hpp"
 
 namespace slantile::python {
@@ -36,40 +37,53 @@ Operand prepare_vector_product(Operand& a, Operand& b, nb::handle out, nb::handl
   return result;
 }
 
-nb::object multiply(Operand a, Operand b, nb::handle bias, nb::handle out, nb::handle out_dtype,
-                    MatmulOptions options) {
+nb::object multiply(const Placement& placement, Operand a, Operand b, nb::handle bias,
+                    nb::handle out, nb::handle out_dtype, MatmulOptions options) {
   const std::optional<Array> bias_array = import_optional(bias, "bias");
   if (bias_array) options.bias = bias_array->vector("bias");
   const Operand result = a.is_vector() || b.is_vector()
                              ? prepare_vector_product(a, b, out, out_dtype, options.beta)
                              : prepare_output(a, b, out, out_dtype, options.beta);
-  without_gil([&] { matmul(a.input(), b.input(), result.output(), options); });
+  placement.run([&](const auto&... stream) {
+    matmul(stream..., a.input(), b.input(), result.output(), options);
+  });
   return result.finish();
 }
 
 nb::object call_matmul(nb::handle a, nb::handle b, nb::handle bias, float alpha, float beta,
                        nb::handle out, nb::handle out_dtype, nb::handle plan) {
+  Placement placement;
   Operand left(a, "a");
-  return multiply(std::move(left), Operand(b, "b"), bias, out, out_dtype,
+  return multiply(placement, std::move(left), Operand(b, "b"), bias, out, out_dtype,
                   {.alpha = alpha, .beta = beta, .plan = import_plan(plan)});
 }
 
 /// Spares a layer the calls into torch that `weight.T` and checks for gradients would take.
 nb::object call_linear(nb::handle x, nb::handle weight, nb::handle bias, bool transposed) {
+  Placement placement;
   Array input = import_array(x, "x", Access::detached);
   Array b = import_array(weight, "weight", Access::detached);
   if (b.matrix("weight").dtype != input.dtype) {
     refuse(Error::Kind::type, "weight", "differs in type from x; expected the same type");
   }
   if (transposed) std::swap(b.axes[0], b.axes[1]);
-  return multiply(Operand(std::move(input), "x"), Operand(std::move(b), "weight"), bias, nb::none(),
-                  nb::none(), {});
+  return multiply(placement, Operand(std::move(input), "x"), Operand(std::move(b), "weight"), bias,
+                  nb::none(), nb::none(), {});
 }
 
-float call_dot(nb::handle x, nb::handle y) {
+nb::object call_dot(nb::handle x, nb::handle y) {
+  Placement placement;
   const Array left = import_array(x, "x");
   const Array right = import_array(y, "y");
-  return without_gil([&] { return dot(left.vector("x"), right.vector("y")); });
+  if (!placement.is_cuda()) {
+    return nb::float_(without_gil([&] { return dot(left.vector("x"), right.vector("y")); }));
+  }
+  const Array result = allocate(left, {}, DType::f32);
+  const cuda::Stream stream = placement.stream();
+  without_gil([&] {
+    cuda::dot(stream, left.vector("x"), right.vector("y"), reinterpret_cast<float*>(result.data));
+  });
+  return finish(result);
 }
 
 }  // namespace
@@ -84,7 +98,8 @@ void bind_matmul(nb::module_& module) {
   module.def("linear", &call_linear, "x"_a, "weight"_a, "bias"_a.none(), "transposed"_a,
              "x @ weight + bias, or x @ weight.T + bias, for layers that need no gradient.");
   module.def("dot", &call_dot, "x"_a.none(), "y"_a.none(),
-             "The sum of x * y for two 1-D arrays, within 1e-6 of sum(|x * y|) at any length.");
+             "The sum of x * y for two 1-D arrays, within 1e-6 of sum(|x * y|) at any length.\n\n"
+             "A float, or for CUDA tensors a float32 tensor with no dimensions.");
 }
 
 }  // namespace slantile::python

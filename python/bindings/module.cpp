@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "interop.hpp"
+#include "slantile/cuda.hpp"
 #include "slantile/runtime.hpp"
 
 namespace slantile::python {
@@ -41,6 +42,7 @@ nb::dict describe_runtime() {
 
 void bind_runtime(nb::module_& module) {
   module.attr("__version__") = SLANTILE_PACKAGE_VERSION;
+  module.attr("has_cuda") = cuda::is_built();
   module.def("info", &describe_runtime,
              "The version, processor, instruction sets, thread count and cache sizes.");
   module.def("get_num_threads", &get_num_threads, "How many threads a call may use.");

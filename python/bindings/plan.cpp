@@ -4,6 +4,7 @@
 
 #include "array.hpp"
 #include "module.hpp"
+#include "placement.hpp"
 
 namespace slantile::python {
 namespace {
@@ -34,17 +35,22 @@ nb::object export_plan(const Plan& plan) {
   return python_class("Plan")(**fields);
 }
 
-nb::object call_candidates(const Problem& problem) {
+/// The GPU that a problem is for, if any.
+using Gpu = std::optional<cuda::Stream>;
+
+nb::object call_candidates(const Problem& problem, const Gpu& gpu) {
   nb::list plans;
-  for (const Plan& candidate : candidates(problem)) plans.append(export_plan(candidate));
+  for (const Plan& candidate : gpu ? cuda::candidates(*gpu, problem) : candidates(problem)) {
+    plans.append(export_plan(candidate));
+  }
   return plans;
 }
 
-nb::object call_plan(const Problem& problem) {
-  return export_plan(without_gil([&] { return plan(problem); }));
+nb::object call_plan(const Problem& problem, const Gpu& gpu) {
+  return export_plan(without_gil([&] { return gpu ? cuda::plan(*gpu, problem) : plan(problem); }));
 }
 
-nb::object call_tune(const Problem& problem, nb::handle on_trial) {
+nb::object call_tune(const Problem& problem, const Gpu& gpu, nb::handle on_trial) {
   const auto report = [on_trial](const Trial& trial) {
     const nb::gil_scoped_acquire held;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
@@ -52,19 +58,20 @@ nb::object call_tune(const Problem& problem, nb::handle on_trial) {
     on_trial(
         python_class("Trial")(export_plan(trial.plan), trial.seconds, trial.done, trial.total));
   };
-  return export_plan(without_gil([&] { return tune(problem, report); }));
+  return export_plan(
+      without_gil([&] { return gpu ? cuda::tune(*gpu, problem, report) : tune(problem, report); }));
 }
 
 /// Defines a function that takes a Problem as keywords, and after them any `extra` ones.
 template <class... Extra, class... Annotations>
 void def_on_problem(nb::module_& module, const char* name,
-                    nb::object (*function)(const Problem&, Extra...),
+                    nb::object (*function)(const Problem&, const Gpu&, Extra...),
                     const Annotations&... annotations) {
   module.def(
       name,
       [function](int64_t m, int64_t k, int64_t n, nb::handle dtype, nb::handle b_dtype,
                  std::string_view a_layout, std::string_view b_layout, std::string_view op,
-                 int64_t batch, Extra... extra) {
+                 int64_t batch, nb::handle device, Extra... extra) {
         Problem problem{.m = m,
                         .k = k,
                         .n = n,
@@ -74,10 +81,11 @@ void def_on_problem(nb::module_& module, const char* name,
                         .op = parse_operator(op),
                         .batch = batch};
         if (!b_dtype.is_none()) problem.b_dtype = parse_dtype(b_dtype, "b_dtype");
-        return function(problem, extra...);
+        return function(problem, import_device(device), extra...);
       },
       nb::kw_only(), "m"_a, "k"_a, "n"_a, "dtype"_a = "bfloat16", "b_dtype"_a = nb::none(),
-      "a_layout"_a = "row", "b_layout"_a = "row", "op"_a = "matmul", "batch"_a = 1, annotations...);
+      "a_layout"_a = "row", "b_layout"_a = "row", "op"_a = "matmul", "batch"_a = 1,
+      "device"_a = nb::none(), annotations...);
 }
 
 nb::object call_tile_order(int64_t rows, int64_t cols, std::string_view order, int64_t group) {

@@ -3,6 +3,7 @@
 
 #include "module.hpp"
 #include "operand.hpp"
+#include "placement.hpp"
 #include "quantized.hpp"
 
 namespace slantile::python {
@@ -49,6 +50,7 @@ int64_t factor_size(const ConstMatrix& factor, std::string_view name) {
 nb::object call_flat_quant(nb::handle x, nb::handle p1, nb::handle p2, nb::handle format,
                            float clip_ratio, float dst_max,
                            std::optional<std::string_view> strategy) {
+  Placement placement;
   const Array values = import_array(x, "x");
   const Array left_array = import_array(p1, "p1");
   const std::optional<Array> right_array = import_optional(p2, "p2");
@@ -61,7 +63,9 @@ nb::object call_flat_quant(nb::handle x, nb::handle p1, nb::handle p2, nb::handl
   const FlatQuantOptions options{clip_ratio, dst_max, import_strategy(strategy)};
   const QuantizedArrays out = allocate_quantized(values, import_format(format, "format"),
                                                  tokens.size(), m * tokens.first().cols);
-  without_gil([&] { flat_quant(tokens, left, right, out.view(), options); });
+  placement.run([&](const auto&... stream) {
+    flat_quant(stream..., tokens, left, right, out.view(), options);
+  });
   return finish(out);
 }
 
@@ -80,35 +84,40 @@ ConstBatch as_rows(const Array& x) {
 }
 
 nb::object call_quantize(nb::handle x, nb::handle format, float clip_ratio, float dst_max) {
+  Placement placement;
   const Array values = import_array(x, "x");
   const ConstBatch parts = as_rows(values);
   const int64_t height = parts.first().rows;
   const QuantizedArrays out = allocate_quantized(values, import_format(format, "format"),
                                                  parts.size() * height, parts.first().cols);
   const QuantizeOptions options{clip_ratio, dst_max};
-  without_gil([&] {
+  placement.run([&](const auto&... stream) {
     const Quantized all = out.view();
     // With no rows there are still arguments to check.
-    if (out.rows == 0) return quantize(parts.first().block(0, 0, 0, out.cols), all, options);
+    if (out.rows == 0)
+      return quantize(stream..., parts.first().block(0, 0, 0, out.cols), all, options);
     for (int64_t index = 0; index < parts.size(); ++index) {
       Quantized part = all;
       part.codes = all.codes.block(index * height, 0, height, all.codes.cols);
       part.scales = all.scales.block(index * height, 0, height, all.scales.cols);
-      quantize(parts[index], part, options);
+      quantize(stream..., parts[index], part, options);
     }
   });
   return finish(out);
 }
 
 nb::object call_dequantize(nb::handle q) {
+  Placement placement;
   const QuantizedArrays from = import_quantized(q, "q");
   const Array out = allocate(from.codes, Shape{from.rows, from.cols}, DType::f32);
-  without_gil([&] { dequantize(from.view(), out.matrix("out")); });
+  placement.run(
+      [&](const auto&... stream) { dequantize(stream..., from.view(), out.matrix("out")); });
   return finish(out);
 }
 
 nb::object call_quant_matmul(nb::handle xq, nb::handle wq, nb::handle bias, nb::handle out,
                              nb::handle out_dtype) {
+  Placement placement;
   const QuantizedArrays x = import_quantized(xq, "xq");
   const bool packed = is_packed_quantized(wq);
   const QuantizedArrays w = packed ? import_packed_quantized(wq, "wq") : import_quantized(wq, "wq");
@@ -123,9 +132,10 @@ nb::object call_quant_matmul(nb::handle xq, nb::handle wq, nb::handle bias, nb::
           ? allocate(x.codes, Shape{x.rows, w.rows},
                      out_dtype.is_none() ? DType::f32 : parse_dtype(out_dtype, "out_dtype"))
           : import_output(out, out_dtype).front();
-  without_gil([&] {
-    if (packed) return quant_matmul(x.view(), w.packed_view(), result.matrix("out"), options);
-    quant_matmul(x.view(), w.view(), result.matrix("out"), options);
+  placement.run([&](const auto&... stream) {
+    if (packed)
+      return quant_matmul(stream..., x.view(), w.packed_view(), result.matrix("out"), options);
+    quant_matmul(stream..., x.view(), w.view(), result.matrix("out"), options);
   });
   return finish(result);
 }

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "module.hpp"
+#include "placement.hpp"
 
 namespace slantile::python {
 namespace {
@@ -140,7 +141,15 @@ nb::object finish(const QuantizedArrays& output) {
 }
 
 nb::object pack_quantized(nb::handle wq) {
+  Placement placement;
   const QuantizedArrays w = import_quantized(wq, "wq");
+  if (placement.is_cuda()) {
+    // With no rows, this only checks the weights' format and types.
+    Quantized none = w.view();
+    none.codes.rows = none.scales.rows = 0;
+    pack_into(none, nullptr, nullptr);
+    return call_cuda_helper("pack_quantized", wq);
+  }
   // The library's own memory starts a cache line and lies on huge pages; an array's may do neither.
   auto packed = without_gil([&] { return std::make_unique<PackedQuantized>(w.view()); });
   const PackedQuantizedView view = packed->view();

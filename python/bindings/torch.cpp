@@ -77,6 +77,14 @@ bool is_tensor(nb::handle object) {
 
 Array view(nb::handle tensor, std::string_view name) {
   if (loaded->exchange == nullptr) {
+    if (is_true(tensor.attr("is_cuda"))) {
+      // `__dlpack__` would make streams wait for each other, which no graph can capture.
+      const nb::object capsule =
+          nb::module_::import_("torch.utils.dlpack").attr("to_dlpack")(tensor.attr("detach")());
+      const void* exported = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+      if (exported == nullptr) throw nb::python_error();
+      return dlpack::view(*static_cast<const nb::dlpack::dltensor*>(exported), name);
+    }
     return dlpack::import(tensor.attr("detach")(), name, Access::read);
   }
   nb::dlpack::dltensor description;
@@ -105,7 +113,13 @@ Array import(nb::handle tensor, std::string_view name, Access access) {
   return array;
 }
 
-nb::object empty(std::span<const int64_t> shape, DType dtype) {
+nb::object empty(const Array& like, std::span<const int64_t> shape, DType dtype) {
+  if (like.device != kCpu) {
+    nb::list sizes;
+    for (const int64_t size : shape) sizes.append(size);
+    return like.object.attr("new_empty")(
+        sizes, nb::arg("dtype") = loaded->dtypes.at(static_cast<size_t>(dtype)));
+  }
   // torch parses empty(2, 3) in little over half the time of empty((2, 3)).
   const size_t count = std::max<size_t>(shape.size(), 1);
   const nb::object arguments = nb::steal(PyTuple_New(static_cast<Py_ssize_t>(count + 2)));
@@ -123,6 +137,13 @@ nb::object empty(std::span<const int64_t> shape, DType dtype) {
   if (PyErr_ExceptionMatches(PyExc_RuntimeError) == 0) throw nb::python_error();
   PyErr_Clear();  // torch's allocator fails with a RuntimeError
   refuse(Error::Kind::memory, "out", "of shape " + describe(shape) + " could not be allocated");
+}
+
+void* current_stream(int device) {
+  // torch.cuda.current_stream takes microseconds to wrap this number.
+  const nb::object handle =
+      nb::module_::import_("torch._C").attr("_cuda_getCurrentRawStream")(device);
+  return PyLong_AsVoidPtr(handle.ptr());
 }
 
 void mark_written(nb::handle tensor) { loaded->increment_version(tensor); }

@@ -14,6 +14,7 @@ _Array: TypeAlias = Any
 _DType: TypeAlias = object
 
 __version__: str
+has_cuda: bool
 
 @type_check_only
 class _Problem(TypedDict):
@@ -26,6 +27,7 @@ class _Problem(TypedDict):
     b_layout: NotRequired[str]
     op: NotRequired[str]
     batch: NotRequired[int]
+    device: NotRequired[object]
 
 class NzMatrix:
     def __init__(self, data: _Array, shape: tuple[int, int]) -> None: ...
@@ -64,7 +66,7 @@ def matmul(
     plan: Plan | None = None,
 ) -> _Array: ...
 def linear(x: _Array, weight: _Array, bias: _Array | None, transposed: bool) -> _Array: ...
-def dot(x: _Array, y: _Array) -> float: ...
+def dot(x: _Array, y: _Array) -> Any: ...  # a float, or on CUDA a tensor
 def masked_bmm(
     a: _Array,
     b: _Array,

@@ -108,3 +108,10 @@ def test_importing_is_light():
         print({"torch", "transformers", "matplotlib", "rich"} & set(sys.modules))
     """
     assert run_script(script) == "set()"
+
+
+def test_a_build_without_cuda_says_so():
+    if st.info()["cuda"]:
+        pytest.skip("this build has CUDA")
+    with pytest.raises(TypeError, match=r"built without CUDA.*SLANTILE_CUDA=ON"):
+        st.plan(m=1, k=1, n=1, device="cuda")

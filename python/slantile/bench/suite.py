@@ -24,6 +24,7 @@ SUITES = {
     "growth": "time and scratch at ten times the size",
     "plans": "untuned plans against tuned ones",
     "orders": "the three tile orders",
+    "cuda": "the CUDA kernels beside cuBLAS and torch; only when named",
     "dist": "the tensor-parallel operators; the default under mpirun or torchrun, and only there",
 }
 

@@ -1,6 +1,12 @@
-"""Messages over a torch.distributed process group. Gloo moves them on a thread of its own."""
+"""Messages over a torch.distributed process group.
+
+Gloo moves them on a thread of its own. NCCL moves them on a stream of its own, which waits for an
+event of the caller's stream when a round starts, as that one waits for NCCL's when it is finished.
+If the group has no back end for the memory that a round is in, copies on the other side travel.
+"""
 
 import contextlib
+import dataclasses
 import os
 import sys
 import time
@@ -11,6 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, distributed
+
+from slantile.dist._workspace import CudaWorkspace
 
 # Keeps our messages apart from the program's own sends and receives on the same group.
 _TAG = 0x51A27113
@@ -18,6 +27,21 @@ _TAG = 0x51A27113
 _SHORTEST_WAIT, _LONGEST_WAIT = 2e-3, 1e9
 
 _Messages = list[tuple[int, memoryview]]
+_Tensors = list[tuple[int, Tensor]]
+
+
+@dataclasses.dataclass
+class _Round:
+    works: list[Any]
+    blocks_host: bool
+    # Where each received copy belongs.
+    deliveries: list[tuple[Tensor, Tensor]]
+
+
+def _backends(group: Any) -> dict[str, str]:
+    """By type of device."""
+    pairs = (each.split(":") for each in distributed.get_backend_config(group).split(","))
+    return {pair[0]: pair[-1] for pair in pairs}
 
 
 def _gloo_threads_on_our_core() -> list[int]:
@@ -48,26 +72,79 @@ class TorchTransport:
     def __init__(self, group: Any) -> None:
         self.rank: int = group.rank()
         self.size: int = group.size()
-        self._group = weakref.proxy(group)  # the group owns this, through the cache
+        self._group = known = weakref.ref(group)  # the group owns this, through the cache
         self._rivals = _gloo_threads_on_our_core()
-        self._rounds: deque[list[Any]] = deque()
+        self._rounds: deque[_Round] = deque()
+        backends = _backends(group)
+        self._has_nccl = has_nccl = backends.get("cuda") == "nccl"
+        self._has_gloo = "cpu" in backends or not has_nccl
+
+        def connect(device: torch.device) -> None:
+            # NCCL sets itself up in its first call, which needs every rank. A round may lack some.
+            if has_nccl:
+                distributed.all_reduce(torch.zeros(1, device=device), group=known())
+
+        self.cuda_workspace = CudaWorkspace(connect)
 
     def start(self, receives: _Messages, sends: _Messages) -> None:
-        """Begins a round. Receives come first: gloo sends nothing until it hears of one."""
-        order = (self._group.recv, receives), (self._group.send, sends)
-        _set_policy(self._rivals, patient=True)
-        try:
-            works = [
-                post([torch.frombuffer(memory, dtype=torch.uint8)], peer, _TAG)
-                for post, messages in order
-                for peer, memory in messages
+        """Begins a round, all of which is either in the CUDA workspace or on the host."""
+        incoming, outgoing = self._as_tensors(receives), self._as_tensors(sends)
+        first = (incoming or outgoing)[0][1]
+        on_device = self.cuda_workspace.part_at(first.data_ptr(), 1) is not None
+        by_nccl = self._has_nccl if on_device else not self._has_gloo
+        deliveries = []
+        if by_nccl != on_device:
+            side = torch.cuda.current_stream().device if by_nccl else torch.device("cpu")
+            deliveries = [(to, torch.empty_like(to, device=side)) for _, to in incoming]
+            incoming = [
+                (peer, copy) for (peer, _), (_, copy) in zip(incoming, deliveries, strict=True)
             ]
-        finally:
-            _set_policy(self._rivals, patient=False)
-        self._rounds.append(works)
+            outgoing = [(peer, tensor.to(side, copy=True)) for peer, tensor in outgoing]
+        post = self._post_to_nccl if by_nccl else self._post_to_gloo
+        self._rounds.append(
+            _Round(post(incoming, outgoing), not (by_nccl and on_device), deliveries)
+        )
 
     def finish(self, seconds: float) -> None:
         """Waits for the oldest round. Raises RuntimeError if a peer is lost or time runs out."""
         deadline = time.monotonic() + min(seconds, _LONGEST_WAIT)
-        for work in self._rounds.popleft():
-            work.wait(timedelta(seconds=max(deadline - time.monotonic(), _SHORTEST_WAIT)))
+        oldest = self._rounds.popleft()
+        for work in oldest.works:
+            if oldest.blocks_host:
+                work.wait(timedelta(seconds=max(deadline - time.monotonic(), _SHORTEST_WAIT)))
+            else:
+                work.wait()
+        for to, copy in oldest.deliveries:
+            to.copy_(copy)
+
+    def _as_tensors(self, messages: _Messages) -> _Tensors:
+        tensors = []
+        for peer, memory in messages:
+            # This reads nothing, so it can also carry an address on the device.
+            tensor = torch.frombuffer(memory, dtype=torch.uint8)
+            part = self.cuda_workspace.part_at(tensor.data_ptr(), len(memory))
+            tensors.append((peer, tensor if part is None else part))
+        return tensors
+
+    def _post_to_gloo(self, incoming: _Tensors, outgoing: _Tensors) -> list[Any]:
+        """Receives come first: gloo sends nothing until it hears of one."""
+        group: Any = self._group()
+        _set_policy(self._rivals, patient=True)
+        try:
+            return [
+                post([tensor], peer, _TAG)
+                for post, tensors in ((group.recv, incoming), (group.send, outgoing))
+                for peer, tensor in tensors
+            ]
+        finally:
+            _set_policy(self._rivals, patient=False)
+
+    def _post_to_nccl(self, incoming: _Tensors, outgoing: _Tensors) -> list[Any]:
+        """As one batch, or a send would wait behind a receive that waits for it."""
+        return distributed.batch_isend_irecv(
+            [
+                distributed.P2POp(post, tensor, group=self._group(), group_peer=peer)
+                for post, tensors in ((distributed.irecv, incoming), (distributed.isend, outgoing))
+                for peer, tensor in tensors
+            ]
+        )

@@ -20,6 +20,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PLAIN_TYPES = (Tensor, Parameter)
+_HAS_CUDA = _core.has_cuda
 
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_autocasting = torch._C._is_any_autocast_enabled
@@ -31,7 +32,7 @@ def _is_supported(tensor: Tensor, compiling: bool) -> bool:
     kind = type(tensor)
     return (
         (kind in _PLAIN_TYPES or (compiling and kind is torch._subclasses.FakeTensor))
-        and tensor.is_cpu
+        and (tensor.is_cpu or (_HAS_CUDA and tensor.is_cuda))
         and tensor.dtype in _DTYPES
         and tensor.layout is torch.strided
         and not tensor.is_nested
@@ -52,8 +53,8 @@ def _affine_in_general(x: Tensor, layer: Any, transposed: bool) -> Tensor | None
     if torch._C._are_functorch_transforms_active() or (not compiling and is_observed()):
         return None
 
-    if torch.is_autocast_enabled("cpu"):
-        dtype = torch.get_autocast_dtype("cpu")
+    if torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
         x, weight = x.to(dtype), weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
     elif x.dtype is not weight.dtype:
@@ -78,7 +79,7 @@ def affine(x: Tensor, layer: nn.Module, transposed: bool) -> Tensor | None:
             type(x) is Tensor
             and type(weight) is Parameter
             and (bias is None or type(bias) is Parameter)
-            and x.is_cpu
+            and (x.is_cpu or (_HAS_CUDA and x.is_cuda))
         ):
             try:
                 result: Tensor = _core.linear(x, weight, bias, transposed)
@@ -100,7 +101,7 @@ def accelerate(model: _Model) -> _Model:
     """Route the model's `nn.Linear` and `Conv1D` layers through slantile, in place.
 
     Subclasses of those layers are left alone, since they may compute something else. A converted
-    layer hands to torch any call that slantile cannot run, such as one in float64 or on a GPU.
+    layer hands to torch any call that slantile cannot run, such as one in float64.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is of type {type(model).__name__}; expected a torch.nn.Module")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from slantile import _core
 
+DEVICES = ("cpu", "cuda")
 _Gradients = tuple[Tensor | None, ...]
 
 
@@ -29,7 +30,7 @@ def _summed_to(operand: Tensor, left: Tensor, right: Tensor, alpha: float) -> Te
     return product.sum_to_size(operand.shape).to(operand.dtype)
 
 
-@torch.library.custom_op("slantile::matmul", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("slantile::matmul", mutates_args=(), device_types=DEVICES)
 def matmul(
     a: Tensor,
     b: Tensor,
@@ -88,10 +89,11 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> _Gradients:
 matmul.register_autograd(_matmul_backward, setup_context=_save_matmul)
 
 
-@torch.library.custom_op("slantile::dot", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("slantile::dot", mutates_args=(), device_types=DEVICES)
 def dot(x: Tensor, y: Tensor) -> Tensor:
     """The sum of x * y, as a float32 tensor with no dimensions."""
-    return x.new_full((), _core.dot(x, y), dtype=torch.float32)
+    result = _core.dot(x, y)
+    return result if isinstance(result, Tensor) else x.new_full((), result, dtype=torch.float32)
 
 
 @dot.register_fake
@@ -111,7 +113,7 @@ def _dot_backward(ctx: Any, grad: Tensor) -> _Gradients:
 dot.register_autograd(_dot_backward, setup_context=_save_dot)
 
 
-@torch.library.custom_op("slantile::masked_bmm", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("slantile::masked_bmm", mutates_args=(), device_types=DEVICES)
 def masked_bmm(
     a: Tensor,
     b: Tensor,
@@ -194,7 +196,7 @@ def _masked_bmm_backward(ctx: Any, grad: Tensor) -> _Gradients:
 masked_bmm.register_autograd(_masked_bmm_backward, setup_context=_save_masked_bmm)
 
 
-@torch.library.custom_op("slantile::grouped_matmul", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("slantile::grouped_matmul", mutates_args=(), device_types=DEVICES)
 def grouped_matmul(
     a: Tensor, b: Tensor, group_sizes: Tensor, out_dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -208,7 +210,7 @@ def _(a: Tensor, b: Tensor, group_sizes: Tensor, out_dtype: torch.dtype | None =
     return a.new_empty((a.shape[0], b.shape[-1]), dtype=out_dtype)
 
 
-@torch.library.custom_op("slantile::_grouped_weight_grad", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("slantile::_grouped_weight_grad", mutates_args=(), device_types=DEVICES)
 def _grouped_weight_grad(
     a: Tensor, grad: Tensor, group_sizes: Tensor, out_dtype: torch.dtype
 ) -> Tensor:

@@ -155,7 +155,7 @@ class FlatQuantLinear(nn.Module):
             )
         # Two dimensions, so that [batch, M, N] is never taken for tokens of M x N.
         rows = input.detach().reshape(-1, self.in_features)
-        if torch.is_autocast_enabled("cpu"):
+        if torch.is_autocast_enabled(input.device.type):
             rows = rows.to(self.p1.dtype)
         if torch.compiler.is_compiling() or layers.is_observed():
             result = self._multiply_through_ops(rows, input.dtype)

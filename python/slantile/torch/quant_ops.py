@@ -10,6 +10,7 @@ from torch import Tensor
 
 from slantile import _core
 from slantile._quant import PackedQuantized, Quantized
+from slantile.torch.ops import DEVICES
 
 
 def _empty_fields(like: Tensor, format: str, rows: int, cols: int) -> tuple[Tensor, Tensor]:
@@ -27,7 +28,7 @@ def weight_format(format: str) -> str:
     return "int4" if format == "int8" else format
 
 
-@torch.library.custom_op("slantile::flat_quant", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("slantile::flat_quant", mutates_args=(), device_types=DEVICES)
 def flat_quant(
     x: Tensor,
     p1: Tensor,
@@ -56,7 +57,7 @@ def _(
     return _empty_fields(x, format, rows, cols)
 
 
-@torch.library.custom_op("slantile::quantize", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("slantile::quantize", mutates_args=(), device_types=DEVICES)
 def quantize(
     x: Tensor, format: str = "int4", clip_ratio: float = 1.0, dst_max: float = 0.0
 ) -> tuple[Tensor, Tensor]:
@@ -76,7 +77,7 @@ def _plain(codes: Tensor, scales: Tensor, format: str, cols: int) -> Quantized:
     return Quantized(codes, scales, format, (len(codes), cols))
 
 
-@torch.library.custom_op("slantile::dequantize", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("slantile::dequantize", mutates_args=(), device_types=DEVICES)
 def dequantize(codes: Tensor, scales: Tensor, format: str, cols: int) -> Tensor:
     """The float32 values of rows of `cols` codes."""
     result: Tensor = _core.dequantize(_plain(codes, scales, format, cols))
@@ -88,7 +89,7 @@ def _(codes: Tensor, scales: Tensor, format: str, cols: int) -> Tensor:
     return codes.new_empty((codes.shape[0], cols), dtype=torch.float32)
 
 
-@torch.library.custom_op("slantile::quant_matmul", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("slantile::quant_matmul", mutates_args=(), device_types=DEVICES)
 def quant_matmul(
     x_codes: Tensor,
     x_scales: Tensor,
