@@ -1,6 +1,7 @@
 # make run        install into .venv and run a short benchmark
 # make test       all suites; the slow ones run a seeded subset
 # make test-full  all suites at larger scales, and also clang and AArch64
+# make test-gpu   the CUDA back end on a GPU, offline, into one report (docs/cuda.md)
 # make lint       formatters, linters and the type checker
 # docs/testing.md describes the suites and these settings.
 
@@ -11,6 +12,7 @@ VENV ?= build/venv
 
 NATIVE_SCALE ?= 1
 SANITIZER_SCALE ?= 0.25
+TWIN_SCALE ?= 0.1
 QEMU_SCALE ?= 0.1
 BOCHS_SCALE ?= 0.1
 
@@ -19,6 +21,7 @@ MAKEFLAGS += --no-print-directory
 
 .PHONY: run test test-full lint clean configure release static \
   test-native test-python test-sanitizers test-symbols test-nehalem test-haswell test-bochs \
+  test-cuda test-cuda-build test-cuda-twin test-cuda-python test-gpu \
   test-clang test-aarch64 lint-format lint-python lint-tidy
 
 run: .venv/installed
@@ -27,12 +30,13 @@ run: .venv/installed
 test: test-native test-python test-sanitizers
 ifeq ($(shell uname -sm),Linux x86_64)
 	$(MAKE) -j$(JOBS) --output-sync=target test-bochs test-symbols test-nehalem test-haswell
+	$(MAKE) test-cuda
 else
-	@echo "SKIPPED the emulated x86-64 runs: they need an x86-64 Linux host"
+	@echo "SKIPPED the emulated x86-64 runs and the CUDA twin: they need an x86-64 Linux host"
 endif
 
 test-full:
-	$(MAKE) test NATIVE_SCALE=5 SANITIZER_SCALE=0.99 QEMU_SCALE=0.99 BOCHS_SCALE=0.99
+	$(MAKE) test NATIVE_SCALE=5 SANITIZER_SCALE=0.99 TWIN_SCALE=1 QEMU_SCALE=0.99 BOCHS_SCALE=0.99
 	$(MAKE) test-clang test-aarch64
 
 lint: lint-format lint-python lint-tidy
@@ -67,6 +71,14 @@ build/venv/installed: pyproject.toml
 	  -r build/venv/requirements.txt $(call missing,cmake ninja)
 	touch $@
 
+# Only the headers are needed, so the package comes without its dependencies.
+CUTLASS ?= build/cutlass
+build/cutlass:
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-deps --no-compile --upgrade \
+	  --target build/nvidia-cutlass $(shell grep -o 'nvidia-cutlass==[0-9.]*' pyproject.toml)
+	mv build/nvidia-cutlass/cutlass_library/source/include $@
+	rm -rf build/nvidia-cutlass
+
 environment := $(if $(filter build/venv,$(VENV)),build/venv/installed)
 
 # ---- Optional tools
@@ -82,11 +94,15 @@ with = $(if $(call missing,$(1)),@echo "SKIPPED $@: it needs $(call missing,$(1)
 
 # $(call cmake,NAME,OPTIONS) configures build/NAME.
 cmake = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DSLANTILE_TESTS=$(googletest) \
-  -DSLANTILE_WERROR=$(if $(filter true,$(CI)),ON,OFF) $(2)
+  -DSLANTILE_CUDA=OFF -DSLANTILE_WERROR=$(if $(filter true,$(CI)),ON,OFF) $(2)
 ninja = cmake --build build/$(1) -j$(JOBS) $(if $(2),--target $(2))
 
-configure: $(environment)
-	$(call cmake,release,-DSLANTILE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
+# With nvcc it also compiles the CUDA kernels on request, but leaves them out of the library.
+nvcc := $(call is_present,nvcc)
+cuda_check := $(if $(nvcc),-DSLANTILE_CUDA=CHECK -DSLANTILE_CUTLASS_DIR=$(abspath $(CUTLASS)))
+
+configure: $(environment) $(if $(nvcc),$(CUTLASS))
+	$(call cmake,release,$(cuda_check) -DSLANTILE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
 	  -DSLANTILE_EXAMPLES=ON -DSLANTILE_BENCH=ON)
 
 release: configure
@@ -113,6 +129,28 @@ sanitize := -DSLANTILE_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=None -DCMAK
 test-sanitizers: $(environment)
 	$(call with,googletest,$(call cmake,sanitize,$(sanitize)) && $(call ninja,sanitize) && \
 	  SLANTILE_TEST_SCALE=$(SANITIZER_SCALE) build/sanitize/$(tests) $(brief))
+
+test-cuda: test-cuda-build test-cuda-twin test-cuda-python
+
+test-cuda-build: configure
+	$(call with,googletest nvcc,$(call ninja,release,slantile_cuda_probe) && \
+	  build/release/tests/cuda/slantile_cuda_probe)
+
+test-cuda-twin: $(environment)
+	$(call with,googletest,$(call cmake,sanitize,$(sanitize)) && \
+	  $(call ninja,sanitize,slantile_twin_tests) && seq 0 $$(($(JOBS) - 1)) | \
+	  xargs -P$(JOBS) -I{} env GTEST_TOTAL_SHARDS=$(JOBS) GTEST_SHARD_INDEX={} \
+	  SLANTILE_TEST_SCALE=$(TWIN_SCALE) build/sanitize/tests/cuda/slantile_twin_tests $(brief))
+
+test-cuda-python: configure
+	$(call with,googletest,$(call ninja,release,slantile_twin_core) && \
+	  SLANTILE_TWIN_CORE=$(CURDIR)/build/release/tests/cuda/_core.so PYTHONPATH=$(CURDIR)/python \
+	  $(VENV)/bin/python -m pytest -q -rfE tests/cuda/python)
+
+# It installs nothing: $(PYTHON) has the packages, and $(CUTLASS) the headers.
+test-gpu:
+	SLANTILE_CUTLASS_DIR=$(abspath $(wildcard $(CUTLASS))) $(PYTHON) tests/cuda/run_on_gpu.py \
+	  $(if $(REPORT),--report $(REPORT))
 
 test-symbols: static
 	$(call with,googletest,tests/emulated/check_symbols.sh build/release)
@@ -159,6 +197,8 @@ lint-python: $(environment)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 
+# The twin compiles the other kernels as C++, which clang-tidy can read.
+nvcc_only := %/hopper.cu %/runtime.cu %/layouts_check.cu
 lint-tidy: configure
-	$(call with,googletest clang-tidy,@printf '%s\n' $(filter %.cpp,$(code)) | \
+	$(call with,googletest clang-tidy,@printf '%s\n' $(filter-out $(nvcc_only),$(filter %.cpp %.cu,$(code))) | \
 	  xargs -P$(JOBS) -n1 clang-tidy --quiet -p build/release --extra-arg=-fno-caret-diagnostics)
