@@ -104,7 +104,7 @@ struct ZeroInvalid {
 
 struct Noise {
   static constexpr int kMostThreads = 256;
-  static constexpr int kResidentBlocks = 8;
+  static constexpr int kResidentBlocks = 6;
 
   std::byte* data;
   int64_t count;

@@ -8,6 +8,7 @@ namespace {
 
 struct Probe {
   static constexpr int kMostThreads = 64;
+  static constexpr int kResidentBlocks = 1;
 
   void (*body)(bool mended);
   bool mended;

@@ -16,6 +16,7 @@ namespace slantile::cuda {
 
 template <class Body>
 const void* entry_of() {
+  static_assert(Body::kMostThreads * Body::kResidentBlocks <= 1536, "more than sm_86 holds");
   static constexpr twin::Kernel kKernel{
       [](const void* body) { static_cast<const Body*>(body)->run(); }, Body::kMostThreads};
   return &kKernel;
