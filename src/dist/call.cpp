@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <tuple>
 #include <utility>
 
 #include "base/fail.hpp"
+#include "dist/abandon.hpp"
 #include "dist/cpu_device.hpp"
 #include "ops/validate.hpp"
 
@@ -31,7 +31,7 @@ struct Group::State {
   };
 
   ~State() {
-    if (!in_step) std::ignore = mail.release();  // a message may yet arrive
+    if (!in_step) abandon(mail);
   }
 
   std::unique_ptr<Communicator> communicator;

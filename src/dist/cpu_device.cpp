@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <tuple>
 
 #include "base/math.hpp"
 #include "cpu/dispatch.hpp"
 #include "cpu/parallel.hpp"
+#include "dist/abandon.hpp"
 #include "ops/planning.hpp"
 #include "ops/validate.hpp"
 #include "slantile/matmul.hpp"
@@ -106,7 +106,7 @@ std::byte* CpuDevice::Kept::at_least(int64_t bytes) {
 std::byte* CpuDevice::workspace(int64_t bytes) { return workspace_.at_least(bytes); }
 
 void CpuDevice::abandon_workspace() noexcept {
-  std::ignore = workspace_.memory.release();
+  abandon(workspace_.memory);
   workspace_.size = 0;
 }
 
