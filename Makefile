@@ -27,11 +27,15 @@ MAKEFLAGS += --no-print-directory
 run: .venv/installed
 	.venv/bin/slantile bench
 
-test: test-native test-python test-sanitizers
+# Most suites use one core, so they run side by side, and their idle workers must not spin.
+side_by_side = OMP_WAIT_POLICY=passive $(MAKE) -j$(JOBS) --output-sync=target
+
+test: test-native
 ifeq ($(shell uname -sm),Linux x86_64)
-	$(MAKE) -j$(JOBS) --output-sync=target test-bochs test-symbols test-nehalem test-haswell
+	$(side_by_side) test-python test-bochs test-sanitizers test-symbols test-nehalem test-haswell
 	$(MAKE) test-cuda
 else
+	$(side_by_side) test-python test-sanitizers
 	@echo "SKIPPED the emulated x86-64 runs and the CUDA twin: they need an x86-64 Linux host"
 endif
 
@@ -108,7 +112,7 @@ configure: $(environment) $(if $(nvcc),$(CUTLASS))
 release: configure
 	$(call ninja,release)
 
-static: configure
+static: release
 	$(call with,googletest,$(call ninja,release,slantile_tests_static))
 
 # ---- Suites
