@@ -49,11 +49,6 @@ Problem oriented(Problem problem) {
   return problem;
 }
 
-/// Entries differ in height, and `m` is only their mean.
-bool is_ragged(const Problem& problem) {
-  return problem.op != Operator::matmul && problem.batch > 1;
-}
-
 /// The size of `parts` equal pieces of `total`, in whole `unit`s.
 int64_t share(int64_t total, int64_t parts, int64_t unit) {
   return round_up(ceil_div(total, std::max<int64_t>(parts, 1)), unit);
@@ -266,6 +261,10 @@ class Planner {
 };
 
 }  // namespace
+
+bool is_ragged(const Problem& problem) {
+  return problem.op != Operator::matmul && problem.batch > 1;
+}
 
 bool runs_transposed(const Problem& problem) {
   return problem.op == Operator::matmul && problem.n <= 8 && problem.m > kStreamCols;

@@ -9,6 +9,9 @@
 
 namespace slantile::cpu {
 
+/// Entries differ in height, and `m` is only their mean.
+bool is_ragged(const Problem& problem);
+
 /// Whether a product has so few columns that it runs as out^T = b^T @ a^T, with the long side
 /// across the vector lanes. Its plan then describes that product.
 bool runs_transposed(const Problem& problem);

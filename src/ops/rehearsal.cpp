@@ -7,6 +7,7 @@
 #include "base/fail.hpp"
 #include "base/math.hpp"
 #include "cpu/machine.hpp"
+#include "cpu/planner.hpp"
 #include "format/floats.hpp"
 #include "slantile/masked.hpp"
 #include "slantile/matmul.hpp"
@@ -21,10 +22,8 @@ double product_of(int64_t x, int64_t y, int64_t z) {
   return static_cast<double>(x) * static_cast<double>(y) * static_cast<double>(z);
 }
 
-bool is_ragged(const Problem& p) { return p.op != Operator::matmul && p.batch > 1; }
-
 /// Ragged entries have 1 to 2m - 1 valid rows, whose mean is m.
-int64_t rows_of(const Problem& p) { return is_ragged(p) && p.m > 0 ? 2 * p.m - 1 : p.m; }
+int64_t rows_of(const Problem& p) { return cpu::is_ragged(p) && p.m > 0 ? 2 * p.m - 1 : p.m; }
 
 /// A plan's cost repeats along the batch and along K, so a part of either stands for the whole.
 Problem shortened(Problem p) {
@@ -109,7 +108,7 @@ Rehearsal::Rehearsal(const Problem& problem)
       b_(problem_.b_dtype.value_or(problem_.dtype), problem_.b_layout, problem_.k, problem_.n,
          problem_.batch * copies_of_b_),
       out_(problem_.dtype, Layout::row, rows_of(problem_), problem_.n, problem_.batch) {
-  if (!is_ragged(problem_) || problem_.m == 0) return;
+  if (!cpu::is_ragged(problem_) || problem_.m == 0) return;
   for (int64_t entry = 0; entry < problem_.batch; ++entry) {
     lengths_[static_cast<size_t>(entry)] = 1 + entry * (2 * problem_.m - 2) / (problem_.batch - 1);
   }
