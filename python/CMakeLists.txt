@@ -24,14 +24,12 @@ nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
 )
 target_link_libraries(_core PRIVATE slantile Python::NumPy)
 target_compile_definitions(_core PRIVATE SLANTILE_PACKAGE_VERSION="${PROJECT_VERSION}")
-if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  # Export nothing of the static library, so that it cannot stand in for another package's symbols.
-  target_link_options(_core PRIVATE "LINKER:--exclude-libs,ALL")
-endif()
+# Export nothing of the static library, so that it cannot stand in for another package's symbols.
+slantile_exports(_core bindings/module.map)
 
 if(SKBUILD)
-  install(TARGETS _core LIBRARY DESTINATION slantile COMPONENT python)
+  install(TARGETS _core slantile_blas LIBRARY DESTINATION slantile COMPONENT python)
 else()
-  set_target_properties(_core PROPERTIES
+  set_target_properties(_core slantile_blas PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/slantile")
 endif()

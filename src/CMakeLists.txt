@@ -63,6 +63,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   slantile_isa(cpu/isa/avx512_vnni_quant.cpp ${avx512} -mavx512vnni)
 endif()
 
+add_subdirectory(capi)
 add_subdirectory(cuda)
 if(slantile_with_cuda AND NOT SLANTILE_CUDA STREQUAL "CHECK")
   target_link_libraries(slantile PRIVATE slantile_cuda)

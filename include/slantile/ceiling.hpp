@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 
+#pragma GCC visibility push(default)
 namespace slantile {
 
 /// FLOP/s of f32 FMAs that touch only registers, over about `seconds` (at most 60).
@@ -28,3 +29,4 @@ class ReadProbe {
 };
 
 }  // namespace slantile
+#pragma GCC visibility pop

@@ -8,6 +8,7 @@
 
 #include "slantile/error.hpp"
 
+#pragma GCC visibility push(default)
 namespace slantile::dist {
 
 /// A rank died, stalled or could not be reached. The group cannot be used again, and the call's
@@ -54,3 +55,4 @@ class Communicator {
 };
 
 }  // namespace slantile::dist
+#pragma GCC visibility pop

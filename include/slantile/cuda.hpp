@@ -15,6 +15,7 @@
 #include "slantile/quant.hpp"
 #include "slantile/view.hpp"
 
+#pragma GCC visibility push(default)
 namespace slantile::cuda {
 
 bool is_built();
@@ -73,3 +74,4 @@ Plan tune(const Stream& stream, const Problem& problem,
           const std::function<void(const Trial&)>& on_trial = {});
 
 }  // namespace slantile::cuda
+#pragma GCC visibility pop

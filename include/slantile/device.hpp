@@ -9,6 +9,7 @@
 
 #include "slantile/view.hpp"
 
+#pragma GCC visibility push(default)
 namespace slantile::dist {
 
 /// Work takes effect in the order of the calls: before a round that is started later, and after a
@@ -49,3 +50,4 @@ class Device {
 };
 
 }  // namespace slantile::dist
+#pragma GCC visibility pop

@@ -16,6 +16,7 @@
 #include "slantile/device.hpp"
 #include "slantile/view.hpp"
 
+#pragma GCC visibility push(default)
 namespace slantile::dist {
 
 /// Ranks that work together, and the memory for their messages, which is kept between calls.
@@ -104,3 +105,4 @@ void matmul_all_reduce(const ConstMatrix& a, const ConstMatrix& b, const Matrix&
 [[noreturn]] void refuse(Group& group, const Error& reason, double timeout = kDefaultTimeout);
 
 }  // namespace slantile::dist
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 
 #include "slantile/view.hpp"
 
+#pragma GCC visibility push(default)
 namespace slantile {
 
 /// The sum of x[i] * y[i], within 1e-6 of the sum of their magnitudes at any length. Each vector
@@ -19,3 +20,4 @@ inline float dot(int64_t n, const float* x, int64_t incx, const float* y, int64_
 }
 
 }  // namespace slantile
+#pragma GCC visibility pop

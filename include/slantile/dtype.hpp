@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string_view>
 
+#pragma GCC visibility push(default)
 namespace slantile {
 
 /// Operands are bf16, f16 or f32. The other types describe masks, lengths and quantised codes.
@@ -32,3 +33,4 @@ constexpr int64_t size_of(DType dtype) {
 std::string_view name_of(DType dtype);
 
 }  // namespace slantile
+#pragma GCC visibility pop

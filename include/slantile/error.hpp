@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace slantile {
 
 /// What every function of the library throws. Nothing has been written when it is thrown.
@@ -24,3 +25,4 @@ class Error : public std::runtime_error {
 };
 
 }  // namespace slantile
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include "slantile/plan.hpp"
 #include "slantile/view.hpp"
 
+#pragma GCC visibility push(default)
 namespace slantile {
 
 struct MaskedOptions {
@@ -40,3 +41,4 @@ void grouped_matmul(const ConstMatrix& a, const ConstBatch& b, const ConstVector
                     const Matrix& out, const GroupedOptions& options = {});
 
 }  // namespace slantile
+#pragma GCC visibility pop

@@ -5,6 +5,7 @@
 #include "slantile/plan.hpp"
 #include "slantile/view.hpp"
 
+#pragma GCC visibility push(default)
 namespace slantile {
 
 struct MatmulOptions {
@@ -23,3 +24,4 @@ void matmul(const ConstBatch& a, const ConstBatch& b, const Batch& out,
             const MatmulOptions& options = {});
 
 }  // namespace slantile
+#pragma GCC visibility pop

@@ -6,6 +6,7 @@
 
 #include "slantile/view.hpp"
 
+#pragma GCC visibility push(default)
 namespace slantile {
 
 /// Bytes that a rows x cols matrix takes in the NZ layout, padding included.
@@ -35,3 +36,4 @@ class PackedMatrix {
 inline PackedMatrix pack(const ConstMatrix& b) { return PackedMatrix(b); }
 
 }  // namespace slantile
+#pragma GCC visibility pop

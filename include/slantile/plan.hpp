@@ -11,6 +11,7 @@
 #include "slantile/dtype.hpp"
 #include "slantile/tile_order.hpp"
 
+#pragma GCC visibility push(default)
 namespace slantile {
 
 enum class Operator : uint8_t { matmul, masked_bmm, grouped_matmul };
@@ -84,3 +85,4 @@ struct Trial {
 Plan tune(const Problem& problem, const std::function<void(const Trial&)>& on_trial = {});
 
 }  // namespace slantile
+#pragma GCC visibility pop

@@ -10,6 +10,7 @@
 
 #include "slantile/view.hpp"
 
+#pragma GCC visibility push(default)
 namespace slantile {
 
 enum class QuantFormat : uint8_t {
@@ -183,3 +184,4 @@ void quant_matmul(const ConstQuantized& x, const PackedQuantizedView& w, const M
                   const QuantMatmulOptions& options = {});
 
 }  // namespace slantile
+#pragma GCC visibility pop

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace slantile {
 
 struct Info {
@@ -31,3 +32,4 @@ int64_t get_num_threads();
 void set_isa(std::string_view name);
 
 }  // namespace slantile
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace slantile {
 
 /// The order in which workers draw output tiles. It never changes a result.
@@ -21,3 +22,4 @@ std::vector<int64_t> tile_order(int64_t rows, int64_t cols, TileOrder order = Ti
                                 int64_t group = 8);
 
 }  // namespace slantile
+#pragma GCC visibility pop

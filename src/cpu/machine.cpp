@@ -72,7 +72,7 @@ std::optional<int64_t> quota_of(const std::string& folder) {
 }  // namespace
 
 const Machine& machine() {
-  static const Machine found = read_machine();
+  static const Machine& found = *new Machine(read_machine());  // for calls during exit too
   return found;
 }
 

@@ -20,6 +20,7 @@
 #include "base/environment.hpp"
 #include "base/fail.hpp"
 #include "base/math.hpp"
+#include "base/per_thread.hpp"
 #include "cpu/float_mode.hpp"
 #include "cpu/machine.hpp"
 
@@ -135,8 +136,11 @@ void parallel_for(int64_t count, int64_t workers, FunctionRef<void(int64_t, int6
 }
 
 Scratch::Scratch(int64_t workers, int64_t bytes_each) : stride_(round_up(bytes_each, 4096)) {
-  thread_local Buffer kept;
-  thread_local int64_t kept_bytes = 0;
+  struct Kept {
+    Buffer buffer;
+    int64_t bytes = 0;
+  };
+  auto& [kept, kept_bytes] = per_thread<Kept>();
   if (workers * stride_ > kept_bytes) {
     kept.reset();
     kept_bytes = 0;

@@ -9,7 +9,6 @@
 #include "cpu/float_mode.hpp"
 #include "cpu/parallel.hpp"
 #include "ops/product_checks.hpp"
-#include "ops/validate.hpp"
 
 namespace slantile {
 namespace {
@@ -19,17 +18,6 @@ namespace {
 constexpr int64_t kShortestSpan = 32768;
 constexpr int64_t kMostSpans = 512;
 constexpr int64_t kSpansPerDraw = 32;
-
-ConstVector blas_vector(std::string_view name, int64_t n, const void* data, int64_t increment,
-                        DType dtype) {
-  ConstVector vector = ConstVector::contiguous(data, dtype, n);
-  if (n > 1 && __builtin_mul_overflow(increment, size_of(dtype), &vector.stride)) {
-    fail_value("the increment of ", name, " is ", increment, ", which is out of range");
-  }
-  ops::check_view(name, vector);
-  if (vector.stride < 0) vector.data -= (n - 1) * vector.stride;
-  return vector;
-}
 
 }  // namespace
 
@@ -63,8 +51,7 @@ float dot(const ConstVector& x, const ConstVector& y) {
 }
 
 float dot(int64_t n, const void* x, int64_t incx, const void* y, int64_t incy, DType dtype) {
-  n = std::max<int64_t>(n, 0);
-  return dot(blas_vector("x", n, x, incx, dtype), blas_vector("y", n, y, incy, dtype));
+  return dot(ops::blas_vector("x", n, x, incx, dtype), ops::blas_vector("y", n, y, incy, dtype));
 }
 
 }  // namespace slantile

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "base/environment.hpp"
+#include "base/per_thread.hpp"
 #include "cpu/float_product.hpp"
 #include "cpu/machine.hpp"
 #include "cpu/parallel.hpp"
@@ -163,7 +164,7 @@ Plan plan_for(const Problem& problem, const cpu::Isa& isa, const std::optional<P
 
   // Each thread remembers its plans, so a repeated call takes no lock and opens no file.
   constexpr size_t kMostRemembered = 4096;
-  thread_local std::unordered_map<Setting, Plan, HashSetting> remembered;
+  auto& remembered = per_thread<std::unordered_map<Setting, Plan, HashSetting>>();
   thread_local int64_t generation = 0;
   if (generation != tuning::cache_generation() || remembered.size() >= kMostRemembered) {
     generation = tuning::cache_generation();

@@ -176,6 +176,18 @@ void check_grouped_matmul(const ConstBatch& a, const ConstBatch& b, const ConstV
   check_no_overlap(out, {{"a", a}, {"b", b}, {"group_sizes", as_row(sizes)}});
 }
 
+ConstVector blas_vector(std::string_view name, int64_t n, const void* data, int64_t increment,
+                        DType dtype) {
+  n = std::max<int64_t>(n, 0);
+  ConstVector vector = ConstVector::contiguous(data, dtype, n);
+  if (n > 1 && __builtin_mul_overflow(increment, size_of(dtype), &vector.stride)) {
+    fail_value("the increment of ", name, " is ", increment, ", which is out of range");
+  }
+  check_view(name, vector);
+  if (vector.stride < 0) vector.data -= (n - 1) * vector.stride;
+  return vector;
+}
+
 void check_dot(const ConstVector& x, const ConstVector& y) {
   check_operand_type("x", x.dtype);
   check_operand_type("y", y.dtype);

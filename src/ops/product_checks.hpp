@@ -23,6 +23,10 @@ void check_masked_bmm(const ConstBatch& a, const ConstBatch& b, const Batch& out
 void check_grouped_matmul(const ConstBatch& a, const ConstBatch& b, const ConstVector& sizes,
                           const Batch& out);
 
+/// The vector that BLAS's (n, x, incx) describes.
+ConstVector blas_vector(std::string_view name, int64_t n, const void* data, int64_t increment,
+                        DType dtype);
+
 void check_dot(const ConstVector& x, const ConstVector& y);
 
 }  // namespace slantile::ops

@@ -27,7 +27,7 @@ std::mutex unsaved_mutex;
 
 /// Entries that could not be written.
 std::map<std::string, Entry>& unsaved() {
-  static std::map<std::string, Entry> entries;
+  static auto& entries = *new std::map<std::string, Entry>;  // for calls during exit too
   return entries;
 }
 

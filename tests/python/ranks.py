@@ -1,15 +1,11 @@
 """Starts real processes as ranks, on loopback alone and with a deadline."""
 
 import importlib.util
-import os
 import shutil
-import signal
 import socket
-import subprocess
 import sys
 
-import pytest
-from support import environment
+import native
 
 DEADLINE = 600
 _LOOPBACK_ONLY = {
@@ -30,7 +26,7 @@ def require(transport):
     """Skips a test whose transport is not installed; in CI that is a failure."""
     has_module = importlib.util.find_spec("torch" if transport == "gloo" else "mpi4py")
     if not has_module or (transport != "gloo" and not shutil.which("mpirun")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{transport} is not installed")
+        native.missing(f"{transport} is not installed")
 
 
 def mpirun(size, *options):
@@ -49,20 +45,5 @@ def launcher(transport, size):
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}", *addresses]
 
 
-def run(command, check=True):
-    with subprocess.Popen(
-        list(map(str, command)),
-        env=environment(**_LOOPBACK_ONLY),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    ) as process:
-        try:
-            out, errors = process.communicate(timeout=DEADLINE)
-        except BaseException:
-            os.killpg(process.pid, signal.SIGTERM)  # which a launcher passes on to its ranks
-            raise
-    assert not check or process.returncode == 0, out + errors
-    return subprocess.CompletedProcess(command, process.returncode, out, errors)
+def run(command, check=True, **variables):
+    return native.run(*command, check=check, **_LOOPBACK_ONLY | variables)

@@ -82,7 +82,7 @@ def run_python(*arguments, **variables):
         text=True,
         timeout=600,
     )
-    assert process.returncode == 0, process.stderr
+    assert process.returncode == 0, process.stdout + process.stderr
     return process.stdout.strip()
 
 

@@ -1,16 +1,34 @@
 """`slantile info`."""
 
 import argparse
+from pathlib import Path
 
 import slantile as st
+from slantile import _core
 from slantile.cli import common
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_json(parser)
+    parser.add_argument(
+        "--blas-path", action="store_true", help="print only the BLAS library's path, to preload it"
+    )
+
+
+def _blas_path() -> Path:
+    path = Path(_core.__file__).with_name("libslantile_blas.so")
+    if not path.is_file():
+        raise FileNotFoundError(f"this installation has no {path}")
+    return path
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.blas_path:
+        if args.json:
+            common.print_json({"blas_path": str(_blas_path())})
+        else:
+            print(_blas_path())
+        return 0
     info = st.info()
     if args.json:
         common.print_json(info)

@@ -1,0 +1,6 @@
+foreach(target plan_cache c_arguments)
+  add_executable(fuzz_${target} ${target}.cpp)
+  target_include_directories(fuzz_${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(fuzz_${target} PRIVATE slantile)
+  target_link_options(fuzz_${target} PRIVATE -fsanitize=fuzzer)
+endforeach()

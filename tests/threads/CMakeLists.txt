@@ -1,0 +1,3 @@
+add_executable(slantile_many_callers many_callers.cpp)
+target_link_libraries(slantile_many_callers PRIVATE slantile)
+add_test(NAME many_callers COMMAND slantile_many_callers)
