@@ -45,6 +45,11 @@ include(cmake/cuda.cmake)
 
 add_subdirectory(src)
 include(cmake/install.cmake)
+if(SLANTILE_FUZZ OR SLANTILE_SANITIZE STREQUAL "thread")
+  # Their programs stop at AVX2, and clang takes minutes to instrument each wider set of kernels.
+  file(GLOB wider src/cpu/isa/avx512*.cpp src/cpu/isa/avx_vnni*.cpp src/cpu/isa/amx*.cpp)
+  set_property(SOURCE ${wider} DIRECTORY src APPEND PROPERTY COMPILE_OPTIONS -O0 -fno-sanitize=all)
+endif()
 if(SLANTILE_FUZZ)
   add_subdirectory(tests/fuzz)
 endif()

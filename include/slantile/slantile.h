@@ -82,13 +82,21 @@ typedef struct {
   const slantile_matrix* list;
 } slantile_batch;
 
+/* Or gcc would warn when an output's memory is not initialised. */
+#if defined(__GNUC__) && __GNUC__ >= 11 && !defined(__clang__)
+#define SLANTILE_UNREAD(argument) __attribute__((access(none, argument)))
+#else
+#define SLANTILE_UNREAD(argument)
+#endif
+
 /* These check nothing: the operator that gets the view does. `ld` counts elements. */
 slantile_vector slantile_contiguous(const void* data, int dtype, int64_t size);
 slantile_matrix slantile_row_major(const void* data, int dtype, int64_t rows, int64_t cols,
-                                   int64_t ld);
+                                   int64_t ld) SLANTILE_UNREAD(1);
 slantile_matrix slantile_col_major(const void* data, int dtype, int64_t rows, int64_t cols,
-                                   int64_t ld);
-slantile_matrix slantile_nz(const void* data, int dtype, int64_t rows, int64_t cols);
+                                   int64_t ld) SLANTILE_UNREAD(1);
+slantile_matrix slantile_nz(const void* data, int dtype, int64_t rows, int64_t cols)
+    SLANTILE_UNREAD(1);
 slantile_matrix slantile_transposed(slantile_matrix matrix);
 
 /* With a stream, every view's data and dot's result are on its GPU, and the work is only queued.
@@ -243,7 +251,8 @@ typedef struct {
 
 /* A view of two contiguous arrays. Each takes `rows` times its row_stride bytes. */
 slantile_quantized slantile_quantized_rows(const void* codes, const void* scales, int format,
-                                           int64_t rows, int64_t cols);
+                                           int64_t rows, int64_t cols) SLANTILE_UNREAD(1)
+    SLANTILE_UNREAD(2);
 
 /* clip_ratio 1 and dst_max 0 are neutral. */
 slantile_status slantile_quantize(const slantile_stream* stream, slantile_matrix x,

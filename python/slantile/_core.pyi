@@ -1,9 +1,8 @@
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias, TypedDict, overload, type_check_only
+from typing import Any, Literal, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
-from typing_extensions import NotRequired, Unpack
 
 from slantile._plan import Plan, Trial
 from slantile._quant import FlatPlan, PackedQuantized, Quantized
@@ -15,19 +14,6 @@ _DType: TypeAlias = object
 
 __version__: str
 has_cuda: bool
-
-@type_check_only
-class _Problem(TypedDict):
-    m: int
-    k: int
-    n: int
-    dtype: NotRequired[_DType]
-    b_dtype: NotRequired[_DType]
-    a_layout: NotRequired[str]
-    b_layout: NotRequired[str]
-    op: NotRequired[str]
-    batch: NotRequired[int]
-    device: NotRequired[object]
 
 class NzMatrix:
     def __init__(self, data: _Array, shape: tuple[int, int]) -> None: ...
@@ -129,10 +115,45 @@ def plan(
     strategy: str | None = None,
 ) -> FlatPlan: ...
 @overload
-def plan(**problem: Unpack[_Problem]) -> Plan: ...
-def candidates(**problem: Unpack[_Problem]) -> list[Plan]: ...
+def plan(
+    *,
+    m: int,
+    k: int,
+    n: int,
+    dtype: _DType = "bfloat16",
+    b_dtype: _DType = None,
+    a_layout: str = "row",
+    b_layout: str = "row",
+    op: str = "matmul",
+    batch: int = 1,
+    device: object = None,
+) -> Plan: ...
+def candidates(
+    *,
+    m: int,
+    k: int,
+    n: int,
+    dtype: _DType = "bfloat16",
+    b_dtype: _DType = None,
+    a_layout: str = "row",
+    b_layout: str = "row",
+    op: str = "matmul",
+    batch: int = 1,
+    device: object = None,
+) -> list[Plan]: ...
 def tune(
-    *, on_trial: Callable[[Trial], object] | None = None, **problem: Unpack[_Problem]
+    *,
+    m: int,
+    k: int,
+    n: int,
+    dtype: _DType = "bfloat16",
+    b_dtype: _DType = None,
+    a_layout: str = "row",
+    b_layout: str = "row",
+    op: str = "matmul",
+    batch: int = 1,
+    device: object = None,
+    on_trial: Callable[[Trial], object] | None = None,
 ) -> Plan: ...
 def info() -> dict[str, Any]: ...
 def get_num_threads() -> int: ...
@@ -150,6 +171,43 @@ class Group:
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
-    def all_gather_matmul(self, *arguments: object) -> _Array: ...
-    def matmul_reduce_scatter(self, *arguments: object) -> _Array: ...
-    def matmul_all_reduce(self, *arguments: object) -> _Array: ...
+    def all_gather_matmul(
+        self,
+        a: _Array,
+        b: _Array,
+        bias: _Array | None,
+        chunks: int | None,
+        out: _Array | None,
+        out_dtype: _DType,
+        timeout: float,
+        trace: object,
+        return_gathered: bool,
+        /,
+    ) -> _Array: ...
+    def matmul_reduce_scatter(
+        self,
+        a: _Array,
+        b: _Array,
+        bias: _Array | None,
+        chunks: int | None,
+        out: _Array | None,
+        out_dtype: _DType,
+        timeout: float,
+        trace: object,
+        wire_dtype: _DType,
+        rows: int | None,
+        /,
+    ) -> _Array: ...
+    def matmul_all_reduce(
+        self,
+        a: _Array,
+        b: _Array,
+        bias: _Array | None,
+        chunks: int | None,
+        out: _Array | None,
+        out_dtype: _DType,
+        timeout: float,
+        trace: object,
+        wire_dtype: _DType,
+        /,
+    ) -> _Array: ...

@@ -207,6 +207,10 @@ TEST(Matmul, VectorShapesFlushAgainstGuardPages) {
   }
 }
 
+TEST(Matmul, OddStridesAtAnEdge) {
+  EXPECT_TRUE(matmul_is_exact({.m = 13, .k = 257, .n = 33, .b_storage = Storage::odd}));
+}
+
 TEST(Matmul, AnyDimensionMayBeZero) {
   for (int zeros = 1; zeros < 8; ++zeros) {
     Product p{.m = zeros & 1 ? 0 : 3, .k = zeros & 2 ? 0 : 3, .n = zeros & 4 ? 0 : 3};

@@ -16,12 +16,13 @@ inline void require(bool holds, const char* claim) {
   std::abort();
 }
 
-/// Points the tuning cache at a new folder, for as long as it lives.
+/// Points the tuning cache at a new folder, and keeps to the kernels that are instrumented.
 class PrivateCache {
  public:
   PrivateCache() {
     require(mkdtemp(path_.data()) != nullptr, "a temporary folder can be made");
     setenv("SLANTILE_CACHE_DIR", path_.c_str(), 1);
+    setenv("SLANTILE_ISA", "avx2", 1);
     unsetenv("SLANTILE_AUTOTUNE");
   }
   PrivateCache(const PrivateCache&) = delete;

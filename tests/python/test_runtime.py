@@ -4,7 +4,9 @@ import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import native
 import numpy as np
 import pytest
 from support import F32, assert_same_bits, random, run_script
@@ -41,6 +43,22 @@ def test_thread_count_from_the_environment():
 def test_thread_count_from_the_affinity_mask():
     pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); "
     assert run_script(pin + SHOW_THREADS, OMP_NUM_THREADS=None) == "1"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="preloads a library")
+@pytest.mark.parametrize(("quota", "threads"), [("200000", "2"), ("max", "64")])
+def test_thread_count_from_the_cgroup_quota(quota, threads, tmp_path):
+    native.require("cc")
+    shim, source = tmp_path / "container.so", Path(__file__).with_name("small_container.c")
+    native.run("cc", "-shared", "-fPIC", source, "-o", shim)
+    for name, text in {
+        "proc/self/cgroup": "0::/",
+        "sys/fs/cgroup/cpu.max": f"{quota} 100000",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text + "\n")
+    container = {"LD_PRELOAD": shim, "CONTAINER_ROOT": tmp_path, "OMP_NUM_THREADS": None}
+    assert run_script(SHOW_THREADS, **container) == threads
 
 
 def test_instruction_set_from_the_environment(isa):

@@ -13,7 +13,6 @@
 #include <thread>
 #include <vector>
 
-#include "slantile/runtime.hpp"
 #include "slantile/slantile.h"
 
 namespace {
@@ -133,9 +132,8 @@ Floats result_of(size_t which) {
 }
 
 void change_settings(int64_t round) {
-  const std::vector<std::string> isas = slantile::info().isas;
   check(slantile_set_num_threads(2 + round % 3));
-  check(slantile_set_isa(isas[isas.size() - 1 - round % 2 % isas.size()].c_str()));
+  check(slantile_set_isa(round % 4 == 3 ? "portable" : "avx2"));
   slantile_info info{};
   check(slantile_get_info(&info));
   require(slantile_set_num_threads(-round) == SLANTILE_BAD_VALUE &&
@@ -245,6 +243,7 @@ int main(int argc, char** argv) {
   std::string cache = std::filesystem::temp_directory_path() / "slantile-callers-XXXXXX";
   require(mkdtemp(cache.data()) != nullptr, "no temporary folder");
   setenv("SLANTILE_CACHE_DIR", cache.c_str(), 1);
+  setenv("SLANTILE_ISA", "avx2", 1);  // wider kernels are not instrumented
   unsetenv("SLANTILE_AUTOTUNE");
   if (argc > 1 && std::string(argv[1]) == "--race") {
     share_an_output();
