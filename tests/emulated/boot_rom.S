@@ -24,7 +24,12 @@ protected:
         add $4096, %esi
         cmp $INITRAMFS_ADDRESS + INITRAMFS_BYTES + 4096, %esi
         jb 1b
-        mov $base + start_info - start, %ebx
+        // Recent kernels use the first word of start_info as a stack, so it must be in RAM.
+        mov $0x7000, %ebx
+        mov %ebx, %edi
+        mov $base + start_info - start, %esi
+        mov $module - start_info, %ecx
+        rep movsb
         mov $KERNEL_ENTRY, %eax
         jmp *%eax
 
