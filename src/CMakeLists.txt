@@ -15,6 +15,7 @@ add_library(slantile STATIC
   cpu/machine.cpp
   cpu/parallel.cpp
   cpu/planner.cpp
+  cpu/processor.cpp
   dist/all_gather.cpp
   dist/call.cpp
   dist/cpu_device.cpp
@@ -59,8 +60,16 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   slantile_isa(cpu/isa/avx2.cpp ${avx2})
   slantile_isa(cpu/isa/avx512.cpp ${avx512})
   slantile_isa(cpu/isa/avx2_quant.cpp ${avx2})
+  slantile_isa(cpu/isa/avx_vnni_quant.cpp ${avx2} -mavxvnni)
   slantile_isa(cpu/isa/avx512_quant.cpp ${avx512})
   slantile_isa(cpu/isa/avx512_vnni_quant.cpp ${avx512} -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
+  # g++ would hoist a tile's loads before it gives out registers, and then spill the sums.
+  set(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  slantile_isa(cpu/isa/neon.cpp ${neon})
+  slantile_isa(cpu/isa/neon_quant.cpp ${neon})
+  slantile_isa(cpu/isa/neon_dotprod_quant.cpp ${neon} -march=armv8.2-a+dotprod)
+  slantile_isa(cpu/isa/neon_i8mm_quant.cpp ${neon} -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 add_subdirectory(capi)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,17 +12,19 @@ namespace slantile::cpu {
 
 struct Isa {
   std::string_view name;
-  const KernelTable* kernels;  ///< null if this build has none under that name
+  const KernelTable* kernels;
+  const EncodeKernels* encode;
   const QuantKernels* quant;
-  bool (*runs_here)();
 };
 
-/// The widest instruction set that runs here and is within the cap. An operator asks once a call.
+/// The sets that this build can run on this processor, the best last. The first is `portable`.
+std::span<const Isa> isas_here();
+
+/// The best instruction set that runs here and is within the cap. An operator asks once a call.
 const Isa& active_isa();
 
 void cap_isa(std::string_view name);
 
-/// Narrowest first.
 std::vector<std::string> runnable_isas();
 
 }  // namespace slantile::cpu

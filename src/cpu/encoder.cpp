@@ -119,7 +119,7 @@ void Encoder::encode(float* space, int64_t row, Range cols, uint32_t row_peak) c
 void quantize(const Isa& isa, const ConstMatrix& x, const Quantized& out,
               const QuantizeOptions& options) {
   if (out.scales.empty()) return;
-  const Encoder encoder(isa.quant->encode, out, options);
+  const Encoder encoder(*isa.encode, out, options);
   const RowLoop loop(x.rows, x.cols);
   const Scratch scratch(loop.workers(),
                         Encoder::space_bytes(std::clamp<int64_t>(x.cols, 1, kPiece)));

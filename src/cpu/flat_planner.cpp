@@ -45,7 +45,7 @@ FlatPlan plan_flat(const FlatProblem& problem, const Isa& isa, int64_t threads) 
     // Each thread of a token takes as many strips, and a strip is at most one register tile wide.
     plan.threads_per_token = std::max<int64_t>(parts, 1);
     const int64_t share = round_up(ceil_div(n, plan.threads_per_token), kBlockWidth);
-    plan.strip_cols = std::min({share, isa.quant->encode.panel_cols, n});
+    plan.strip_cols = std::min({share, isa.encode->panel_cols, n});
     plan.threads_per_token = std::min(plan.threads_per_token, ceil_div(n, plan.strip_cols));
   } else if (plan.strategy != FlatStrategy::resident) {
     plan.tokens_per_pass =

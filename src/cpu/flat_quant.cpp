@@ -51,7 +51,7 @@ class FlatRun {
   FlatRun(const Isa& isa, const FlatOperands& operands, const FlatProblem& problem,
           const FlatPlan& plan)
       : gemm_(isa.kernels->gemm),
-        kernels_(isa.quant->encode),
+        kernels_(*isa.encode),
         operands_(operands),
         problem_(problem),
         plan_(plan),

@@ -2,6 +2,8 @@
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
+#elif defined(__aarch64__)
+#include <cstdint>
 #else
 #include <cfenv>
 #endif
@@ -22,6 +24,21 @@ class DefaultFloatMode {
   static constexpr unsigned kDefault = 0x1f80;
   static constexpr unsigned kStatusFlags = 0x3f;
   unsigned saved_;
+#elif defined(__aarch64__)
+  // The C library's default environment would leave some bits of FPCR alone, such as the one that
+  // selects another f16 format. Writing the register is slow, and it is nearly always 0.
+  DefaultFloatMode() {
+    asm volatile("mrs %0, fpcr\n\tmrs %1, fpsr" : "=r"(control_), "=r"(status_) : : "memory");
+    if (control_ != 0) asm volatile("msr fpcr, xzr" : : : "memory");
+  }
+  ~DefaultFloatMode() {
+    if (control_ != 0) asm volatile("msr fpcr, %0" : : "r"(control_) : "memory");
+    asm volatile("msr fpsr, %0" : : "r"(status_) : "memory");
+  }
+
+ private:
+  uint64_t control_;
+  uint64_t status_;
 #else
   DefaultFloatMode() {
     std::fegetenv(&saved_);

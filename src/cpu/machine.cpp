@@ -17,14 +17,19 @@ std::string first_word(const std::string& path) {
   return word;
 }
 
-std::string processor_name() {
-  std::ifstream file("/proc/cpuinfo");
-  for (std::string line; std::getline(file, line);) {
+/// Arm cores have numbers, for their maker and for their design, and at most a generic name.
+std::string processor_name(const std::string& root) {
+  std::ifstream file(root + "/proc/cpuinfo");
+  std::string name = "unknown";
+  for (std::string line; std::getline(file, line) && !line.empty();) {
     const size_t colon = line.find(": ");
-    const bool names_it = line.starts_with("model name") || line.starts_with("CPU part");
-    if (names_it && colon != std::string::npos) return line.substr(colon + 2);
+    if (colon == std::string::npos) continue;
+    const std::string value = line.substr(colon + 2);
+    if (line.starts_with("model name")) name = value;
+    if (line.starts_with("CPU implementer")) name = "Arm implementer " + value;
+    if (line.starts_with("CPU part")) name += " part " + value;
   }
-  return "unknown";
+  return name;
 }
 
 /// The CPUs in a mask such as "00000000,0000000f".
@@ -35,25 +40,6 @@ int64_t count_cpus(const std::string& mask) {
       count += std::popcount(std::stoul(std::string(1, digit), nullptr, 16));
   }
   return std::max<int64_t>(count, 1);
-}
-
-Machine read_machine() {
-  Machine found{processor_name(), 32 << 10, 512 << 10, 8 * kMiB, 2 * kMiB};
-  for (int index = 0; index < 8; ++index) {
-    const std::string folder = "/sys/devices/system/cpu/cpu0/cache/index" + std::to_string(index);
-    int64_t kib = 0;
-    std::ifstream(folder + "/size") >> kib;
-    if (kib <= 0 || first_word(folder + "/type") == "Instruction") continue;
-    const int64_t share = (kib << 10) / count_cpus(first_word(folder + "/shared_cpu_map"));
-    const std::string level = first_word(folder + "/level");
-    if (level == "1") found.l1_bytes = share;
-    if (level == "2") found.l2_bytes = share;
-    if (level == "3") {
-      found.l3_bytes = kib << 10;
-      found.l3_share_bytes = share;
-    }
-  }
-  return found;
 }
 
 std::optional<int64_t> quota_of(const std::string& folder) {
@@ -70,6 +56,26 @@ std::optional<int64_t> quota_of(const std::string& folder) {
 }
 
 }  // namespace
+
+Machine read_machine(const std::string& root) {
+  Machine found{processor_name(root), 32 << 10, 512 << 10, 8 * kMiB, 2 * kMiB};
+  for (int index = 0; index < 8; ++index) {
+    const std::string folder =
+        root + "/sys/devices/system/cpu/cpu0/cache/index" + std::to_string(index);
+    int64_t kib = 0;
+    std::ifstream(folder + "/size") >> kib;
+    if (kib <= 0 || first_word(folder + "/type") == "Instruction") continue;
+    const int64_t share = (kib << 10) / count_cpus(first_word(folder + "/shared_cpu_map"));
+    const std::string level = first_word(folder + "/level");
+    if (level == "1") found.l1_bytes = share;
+    if (level == "2") found.l2_bytes = share;
+    if (level == "3") {
+      found.l3_bytes = kib << 10;
+      found.l3_share_bytes = share;
+    }
+  }
+  return found;
+}
 
 const Machine& machine() {
   static const Machine& found = *new Machine(read_machine());  // for calls during exit too

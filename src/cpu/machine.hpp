@@ -16,6 +16,9 @@ struct Machine {
 
 const Machine& machine();
 
+/// What the operating system does not tell gets a common value. `root` stands for "/".
+Machine read_machine(const std::string& root = "");
+
 /// The tightest CPU quota of this process's cgroup and its ancestors, in whole CPUs, rounded up.
 /// `root` stands for "/".
 std::optional<int64_t> cgroup_cpu_quota(const std::string& root = "");

@@ -98,7 +98,7 @@ struct CodeKernels {
 };
 
 struct QuantKernels {
-  EncodeKernels encode;
+  EncodeKernels encode;  ///< empty in a set that adds only products to a narrower one
   int64_t tile_rows;
   int64_t panel_cols;
   int64_t stream_rows;

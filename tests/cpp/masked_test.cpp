@@ -60,7 +60,8 @@ Entry make_entry(Random& random, const Product& p, const int64_t* row_is_valid, 
   const Values valid_b = b.block(0, 0, k, n);
   entry.b.paste(0, 0, valid_b);
   const Values a = random_values(random, p.a_type, p.m, k);
-  const Values product = model_matmul(a, valid_b, {p.out_type, p.alpha, p.beta, {}, entry.out});
+  const Values product =
+      model_matmul(a, valid_b, {p.out_type, p.alpha, p.beta, {}, entry.out, p.a_type});
   for (int64_t i = 0; i < p.m; ++i) {
     if (row_is_valid[i] == 0) continue;
     entry.a.paste(i, 0, a.block(i, 0, 1, k));
@@ -294,7 +295,8 @@ void check_groups(Random& random, const Product& p, const std::vector<int64_t>& 
     const Values weights = random_values(random, p.b_type, p.k, p.n);
     a.paste(row, 0, tokens);
     b.paste(group * p.k, 0, weights);
-    expected.paste(row, 0, model_matmul(tokens, weights, {.out_type = p.out_type}));
+    expected.paste(row, 0,
+                   model_matmul(tokens, weights, {.out_type = p.out_type, .a_type = p.a_type}));
   }
   const Input a_memory(a, p.a_type, p.a_storage, p.flush);
   const Input b_memory(b, p.b_type, random.pick(kOutputStorages), p.flush);

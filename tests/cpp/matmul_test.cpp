@@ -301,7 +301,7 @@ TEST(Matmul, BatchAxesBroadcast) {
             (i * inner + j) * p.m, 0,
             model_matmul(a.block((i % a_outer * a_inner + j % a_inner) * p.m, 0, p.m, p.k),
                          b.block((i % b_outer * b_inner + j % b_inner) * p.k, 0, p.k, p.n),
-                         {.out_type = p.out_type}));
+                         {.out_type = p.out_type, .a_type = p.a_type}));
       }
     }
     const Input a_memory(a, p.a_type, random.pick(kOutputStorages), p.flush);

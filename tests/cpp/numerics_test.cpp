@@ -191,7 +191,7 @@ TEST(Numerics, TheCallersModeChangesNothingAndIsRestored) {
   const Input b(data.b, DType::f32);
   const Input denormals(data.a.block(0, 0, 1, p.k), DType::f32);
   const Input normals(data.a.block(1, 0, 1, p.k), DType::f32);
-  const Values expected = model_matmul(data.a, data.b);
+  const Values expected = model_matmul(data.a, data.b, {.a_type = DType::f32});
   const ConstVector all_rows = ConstVector::contiguous(&p.m, DType::i64, 1);
   for_each_isa([&] {
     for (const uint64_t flags : {kFlushDenormals, kRoundDown}) {
@@ -211,6 +211,20 @@ TEST(Numerics, TheCallersModeChangesNothingAndIsRestored) {
     }
   });
 }
+
+#if defined(__aarch64__)
+// That format has no infinities: it would read this one as 65536.
+TEST(Numerics, ArmsOtherHalfFormatIsNotUsed) {
+  constexpr uint64_t kAlternativeHalves = 1 << 26;
+  const Input one(Values(1, 1, 1), DType::f16);
+  const Input infinities(Values(1, 40, kInf), DType::f16);
+  for_each_isa([&] {
+    const Output out(1, 40);
+    call_in_mode(kAlternativeHalves, [&] { matmul(one, infinities, out); });
+    EXPECT_TRUE(out.holds(Values(1, 40, kInf)));
+  });
+}
+#endif
 
 TEST(Numerics, DenormalOptionsAreNotZeroInAnyMode) {
   const Input big(Values(1, 1, 0x1p60), DType::f32);

@@ -2,6 +2,7 @@
 #include <sched.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <thread>
 #include <vector>
@@ -85,10 +86,54 @@ TEST(Dispatch, EachListedSetCanBeChosen) {
   EXPECT_EQ(info().isa, "portable");
 }
 
-TEST(Dispatch, ACapAboveTheMachineGivesItsWidestSet) {
-  set_isa("amx");
-  EXPECT_EQ(info().isa, info().isas.back());
-  multiply_on_threads(13);
+/// The first of `wanted` that this machine has.
+std::string first_listed(std::initializer_list<std::string> wanted) {
+  const std::vector<std::string> listed = info().isas;
+  const auto* found =
+      std::find_first_of(wanted.begin(), wanted.end(), listed.begin(), listed.end());
+  return found == wanted.end() ? "portable" : *found;
+}
+
+std::string best_fma_set() {
+  return first_listed(
+      {"avx512_vnni", "avx512", "avx_vnni", "avx2", "neon_i8mm", "neon_dotprod", "neon"});
+}
+
+TEST(Dispatch, ACapGivesTheBestSetThatNeedsNoMore) {
+  const auto under = [](const char* cap) {
+    set_isa(cap);
+    multiply_on_threads(13);
+    return info().isa;
+  };
+  for (const char* cap : {"avx2", "neon"}) EXPECT_EQ(under(cap), first_listed({"avx2", "neon"}));
+  for (const char* cap : {"avx_vnni", "neon_dotprod"}) {
+    EXPECT_EQ(under(cap), first_listed({"avx_vnni", "avx2", "neon_dotprod", "neon"}));
+  }
+  EXPECT_EQ(under("avx512"), first_listed({"avx512", "avx2", "neon"}));
+  EXPECT_EQ(under("avx512_vnni"),
+            first_listed({"avx512_vnni", "avx512", "avx_vnni", "avx2", "neon_dotprod", "neon"}));
+  EXPECT_EQ(under("amx"), first_listed({"amx", best_fma_set()}));
+}
+
+TEST(Machine, ReadsWhatAnArmSystemTells) {
+  const TemporaryFolder root;
+  root.write("proc/cpuinfo",
+             "processor\t: 0\nmodel name\t: ARMv8 Processor rev 1 (v8l)\nCPU implementer\t: 0x41\n"
+             "CPU part\t: 0xd0c\n\nprocessor\t: 1\nCPU implementer\t: 0x41\nCPU part\t: 0xd05\n");
+  const auto cache = [&](const std::string& index, const char* level, const char* size) {
+    const std::string folder = "sys/devices/system/cpu/cpu0/cache/index" + index;
+    root.write(folder + "/level", level);
+    root.write(folder + "/shared_cpu_map", index == "2" ? "00000003\n" : "00000001\n");
+    if (size != nullptr) root.write(folder + "/size", size);
+  };
+  // Firmware often lists a cache without its size.
+  cache("0", "1\n", nullptr);
+  cache("2", "2\n", "4096K\n");
+  const cpu::Machine found = cpu::read_machine(root.path());
+  EXPECT_EQ(found.name, "Arm implementer 0x41 part 0xd0c");
+  EXPECT_EQ(found.l1_bytes, 32 << 10);
+  EXPECT_EQ(found.l2_bytes, 2 << 20);
+  EXPECT_GT(found.l3_bytes, 0);
 }
 
 TEST(RuntimeProcess, ForkAfterThreadedWork) {
@@ -123,7 +168,13 @@ TEST(RuntimeProcess, TheDefaultFollowsTheAffinityMask) {
 TEST(RuntimeProcess, TheEnvironmentCapsTheInstructionSet) {
   EXPECT_TRUE(
       Child::fresh({"SLANTILE_ISA=portable"}, [] { EXPECT_EQ(info().isa, "portable"); }).passes());
-  EXPECT_TRUE(Child::fresh({}, [] { EXPECT_EQ(info().isa, info().isas.back()); }).passes());
+}
+
+TEST(RuntimeProcess, NativeBf16IsUsedOnlyByName) {
+  EXPECT_TRUE(Child::fresh({}, [] { EXPECT_EQ(info().isa, best_fma_set()); }).passes());
+  EXPECT_TRUE(Child::fresh({"SLANTILE_ISA=amx"}, [] {
+                EXPECT_EQ(info().isa, first_listed({"amx", best_fma_set()}));
+              }).passes());
 }
 
 TEST(RuntimeProcess, BadSettingsAreErrors) {

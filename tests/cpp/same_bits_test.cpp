@@ -87,20 +87,38 @@ TEST(SameBits, EveryEntryPoint) {
   });
 }
 
+using Terms = std::initializer_list<std::pair<int64_t, float>>;
+
+float sum_of(Terms terms, DType dtype) {
+  Values row(1, 768);
+  for (const auto& [k, value] : terms) row(0, k) = value;
+  return multiply(Input(row, dtype), Input(Values(768, 1, 1), dtype))(0, 0);
+}
+
+constexpr float kBig = 0x1p24;  // adding 1 to it changes nothing, and adding 2 does
+
 // Numbers worked out by hand, so that the model and the library cannot share a misreading.
 TEST(SameBits, TheOrderOfSummation) {
-  const auto sum = [](std::initializer_list<std::pair<int64_t, float>> terms) {
-    Values row(1, 768);
-    for (const auto& [k, value] : terms) row(0, k) = value;
-    return multiply(Input(row, DType::f32), Input(Values(768, 1, 1), DType::f32))(0, 0);
-  };
-  constexpr float kBig = 0x1p24;  // adding 1 to it changes nothing, and adding 2 does
+  const auto sum = [](Terms terms) { return sum_of(terms, DType::f32); };
   for_each_isa([&] {
     EXPECT_EQ(sum({{0, kBig}, {254, 1}, {255, 1}}), kBig);
     EXPECT_EQ(sum({{0, 1}, {1, 1}, {255, kBig}}), kBig + 2);
     EXPECT_EQ(sum({{0, kBig}, {255, 1}, {256, 1}}), kBig);
     EXPECT_EQ(sum({{0, kBig}, {256, 1}, {511, 1}}), kBig + 2);
     EXPECT_EQ(sum({{0, kBig}, {256, 1}, {512, 1}}), kBig);
+  });
+}
+
+TEST(SameBits, EachFamilyHasItsOwnOrderForBf16) {
+  const auto sum = [](Terms terms) { return sum_of(terms, DType::bf16); };
+  for_each_isa([&] {
+    const Family family = family_of(info().isa);
+    const auto gain_on = [&](Family which) { return kBig + (family == which ? 2 : 0); };
+    // Blocks of 256; the odd element of a pair first; even and odd elements apart.
+    EXPECT_EQ(sum({{0, kBig}, {256, 1}, {511, 1}}), gain_on(Family::fma));
+    EXPECT_EQ(sum({{0, 1}, {2, kBig}, {3, 1}}), gain_on(Family::avx512_bf16));
+    EXPECT_EQ(sum({{0, kBig}, {3, 1}, {31, 1}}), gain_on(Family::amx));
+    EXPECT_EQ(sum({{0, 0x1p-130}}), family == Family::fma ? 0x1p-130 : 0);
   });
 }
 

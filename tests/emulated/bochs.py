@@ -143,7 +143,9 @@ def write_machine(folder, options):
         memory.seek(INITRAMFS_ADDRESS - KERNEL_ADDRESS)
         memory.write(initramfs)
     # The guest needs none of these; AVX-512 uses plain XSAVE.
-    features = "clearcpuid=pku,fsrm" + (f" {PRETEND_XFD}" if options.cpu == AMX_CPU else ",xsaves,xsavec")
+    features = "clearcpuid=pku,fsrm" + (
+        f" {PRETEND_XFD}" if options.cpu == AMX_CPU else ",xsaves,xsavec"
+    )
     names = {
         "KERNEL_ADDRESS": KERNEL_ADDRESS,
         "KERNEL_ENTRY": entry,

@@ -18,6 +18,6 @@ struct VnniCodes : Avx512Codes {
 
 }  // namespace
 
-extern constinit const QuantKernels kVnniQuantKernels = quant_kernels_over<VnniCodes>();
+extern constinit const QuantKernels kVnniQuantKernels = code_products_over<VnniCodes>();
 
 }  // namespace slantile::cpu

@@ -3,9 +3,10 @@
 #pragma once
 
 #include "cpu/kernels/code_pack.hpp"
+#include "cpu/kernels/code_steps.hpp"
 
 // With that pass on and only 16 registers, g++ moves the sums of a tile about and spills one.
-#if defined(__clang__) || defined(__AVX512F__)
+#if defined(__clang__) || defined(__AVX512F__) || defined(__aarch64__)
 #define SLANTILE_SUMS_KEPT [[gnu::noinline]]
 #else
 #define SLANTILE_SUMS_KEPT [[gnu::noinline, gnu::optimize("no-tree-coalesce-vars")]]
@@ -14,7 +15,8 @@
 namespace slantile::cpu {
 
 /// A register tile of sums over one group of words, and the totals in memory that they join.
-template <class V, QuantFormat kFormat, int kRows, int kVectors>
+/// With kSquares, each two rows are held as `dot_square` has them while words are added.
+template <class V, QuantFormat kFormat, int kRows, int kVectors, bool kSquares = false>
 struct CodeTile {
   using Ints = typename V::Ints;
   using Vec = typename V::Vec;
@@ -23,7 +25,7 @@ struct CodeTile {
   std::byte* totals;
   int64_t stride;  ///< between rows, in bytes
   int64_t strip_stride = kBlockWidth * F32::kSize;
-  Ints sums[kRows][kVectors];
+  Ints sums[kSquares ? round_up(kRows, 2) : kRows][kVectors];
 
   template <class Visit>
   [[gnu::always_inline]] void for_each(const Visit& visit) {
@@ -52,12 +54,14 @@ struct CodeTile {
     for (int64_t first = 0, group = 0; first < depth; first += kGroup, ++group) {
       for_each([&](int64_t row, int64_t v, std::byte* /*total*/)
                    SLANTILE_INLINE_LAMBDA { sums[row][v] = splat<V>(a[row].starts[group]); });
+      if constexpr (kSquares) swap_rows_and_squares<kRows>(sums);
       const int64_t end = kGroup == kMxWords ? first + kGroup : smaller(first + kGroup, depth);
       int64_t word = first;
       do {
         add_words(word);
         word += kMxWords;
       } while (word < end);
+      if constexpr (kSquares) swap_rows_and_squares<round_up(kRows, 2)>(sums);
 
       if constexpr (kIsMx<kFormat>) {
         Vec of_b[kVectors];
@@ -87,7 +91,7 @@ SLANTILE_SUMS_KEPT static void multiply_code_tile(const CodeRow* a, const std::b
   constexpr int64_t kStepBytes = kCodePanelCols<V> * kWordBytes;
   // A short tile, or two taller ones, then fetch as many lines as a panel has.
   constexpr int64_t kLinesAtOnce = kMxWords * kStepBytes / kCacheLine / (kRows > 2 ? 2 : 1);
-  CodeTile<V, kFormat, kRows, kVectors> tile;
+  CodeTile<V, kFormat, kRows, kVectors, DotsSquares<V>> tile;
   tile.totals = totals;
   tile.stride = product.sums_stride * F32::kSize;
   if (product.first) {
@@ -114,6 +118,11 @@ SLANTILE_SUMS_KEPT static void multiply_code_tile(const CodeRow* a, const std::b
       }
     }
     const std::byte* weights = b + 2 * word * kStepBytes;
+    if constexpr (DotsSquares<V>) {
+      return add_squares<V, kRows>(a, word, weights, tile.sums);
+    } else if constexpr (DotsByElement<V>) {
+      return add_by_elements<V>(a, word, weights, tile.sums);
+    }
     SLANTILE_UNROLL
     for (int64_t step = 0; step < 2 * kMxWords; ++step) {
       Ints of_b[kVectors];
@@ -180,6 +189,9 @@ SLANTILE_SUMS_KEPT static void stream_code_strips(const StreamProduct& product, 
     return load_ints<V>(from);
   };
   const auto add_words = [&](int64_t first) SLANTILE_INLINE_LAMBDA {
+    if constexpr (DotsByElement<V>) {
+      return stream_by_elements<V, kFormat>(a, first, load_words, tile.sums);
+    }
     SLANTILE_UNROLL
     for (int64_t word = 0; word < kMxWords; ++word) {
       SLANTILE_UNROLL
@@ -270,7 +282,13 @@ static double count_products(int64_t rounds, int32_t one) {
   for (int i = 0; i < kChains; ++i) chains[i] = splat<V>(i);
   for (int64_t round = 0; round < rounds; ++round) {
     SLANTILE_UNROLL
-    for (auto& chain : chains) chain = V::dot(chain, ones, ones);
+    for (auto& chain : chains) {
+      if constexpr (DotsSquares<V>) {
+        chain = V::dot_square(chain, ones, ones);
+      } else {
+        chain = V::dot(chain, ones, ones);
+      }
+    }
   }
   typename V::Ints gains{};
   SLANTILE_UNROLL

@@ -29,6 +29,9 @@ static constexpr int8_t kMxBiased[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11,
 /// The even (0) or the odd (1) elements of each word, a byte each.
 template <class V>
 SLANTILE_LOCAL typename V::Ints nibbles(typename V::Ints words, int64_t half) {
+  if constexpr (requires { V::high_nibbles(words); }) {
+    if (half != 0) return V::high_nibbles(words);
+  }
   return (half == 0 ? words : words >> 4) & 0x0f0f0f0f;
 }
 
@@ -135,6 +138,20 @@ static void pack_code_row(const std::byte* codes, const std::byte* scales, CodeR
 template <class V>
 inline constexpr int64_t kCodePanelCols = int64_t{V::kLanes} * V::kCodeVectors;
 
+/// A vector of a strip, as the panel has it. For `dot_square`, an even word's place holds that word
+/// and the next of the first two columns, and an odd word's place the same of the last two.
+template <class V>
+SLANTILE_LOCAL typename V::Ints panel_words(const std::byte* codes, int64_t word) {
+  constexpr int64_t kLine = kBlockWidth * kWordBytes;
+  if constexpr (DotsSquares<V>) {
+    const typename V::Ints even = load_ints<V>(codes + (word & ~1) * kLine);
+    const typename V::Ints odd = load_ints<V>(codes + (word | 1) * kLine);
+    return word % 2 == 0 ? __builtin_shufflevector(even, odd, 0, 4, 1, 5)
+                         : __builtin_shufflevector(even, odd, 2, 6, 3, 7);
+  }
+  return load_ints<V>(codes + word * kLine);
+}
+
 template <class V, QuantFormat kFormat>
 static void pack_code_strip(const Strips& from, int64_t depth, int64_t col, std::byte* to) {
   constexpr int64_t kPanel = kCodePanelCols<V>;
@@ -145,7 +162,7 @@ static void pack_code_strip(const Strips& from, int64_t depth, int64_t col, std:
   _Pragma("GCC unroll 2") for (int64_t word = 0; word < depth; ++word) {
     SLANTILE_UNROLL
     for (int64_t at = 0; at < kLine; at += kVectorBytes<V>) {
-      const typename V::Ints words = load_ints<V>(codes + word * kLine + at);
+      const typename V::Ints words = panel_words<V>(codes + at, word);
       store_lanes(to + 2 * word * kPanel * kWordBytes + at, weight_bytes<V, kFormat>(words, 0));
       store_lanes(to + (2 * word + 1) * kPanel * kWordBytes + at,
                   weight_bytes<V, kFormat>(words, 1));

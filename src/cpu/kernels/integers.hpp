@@ -13,6 +13,11 @@
 //   narrow(a, b, c, d)              their lanes in order as signed bytes, saturating
 //   largest(v)                      the largest i32 lane
 //   store_first(p, v, count)        the first lanes only
+// and with four lanes may provide:
+//   high_nibbles(v)                 each byte shifted down by four
+//   kDotsByElement, dot_lane<i>(sums, u, s)   dot with lane i of s in every lane
+//   kDotsSquares, dot_square(sums, u, s)      each half of u and of s is eight bytes; adds the
+//                                   product of s's half i and u's half j to lane 2i + j
 #pragma once
 
 #include "cpu/kernels/vector.hpp"
@@ -20,6 +25,12 @@
 #include "format/codes.hpp"
 
 namespace slantile::cpu {
+
+template <class V>
+concept DotsByElement = V::kDotsByElement;
+
+template <class V>
+concept DotsSquares = V::kDotsSquares;
 
 template <class V>
 inline constexpr int64_t kVectorBytes = int64_t{V::kLanes} * 4;

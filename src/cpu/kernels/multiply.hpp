@@ -25,6 +25,26 @@ SLANTILE_LOCAL void multiply_step(const float* a, const float* b,
   }
 }
 
+/// kLanes steps from one load of each row of `a`. Only one vector of `b` is live at a time.
+template <class V, int kRows>
+SLANTILE_LOCAL void multiply_by_elements(const float* a, const float* b,
+                                         typename V::Vec (&sums)[kRows][V::kTileVectors]) {
+  typename V::Vec factors[kRows];
+  SLANTILE_UNROLL
+  for (int64_t row = 0; row < kRows; ++row) factors[row] = V::load(a + row * kPackedRow);
+  for_constants<V::kLanes>([&](auto step) SLANTILE_INLINE_LAMBDA {
+    constexpr int kStep = decltype(step)::value;
+    SLANTILE_UNROLL
+    for (int64_t v = 0; v < V::kTileVectors; ++v) {
+      const typename V::Vec of_b = V::load(b + kStep * kPanelCols<V> + v * V::kLanes);
+      SLANTILE_UNROLL
+      for (int64_t row = 0; row < kRows; ++row) {
+        sums[row][v] = V::template accumulate_lane<kStep>(sums[row][v], factors[row], of_b);
+      }
+    }
+  });
+}
+
 template <class V, int kRows>
 static void multiply_tile(const float* a, const float* b, float* totals,
                           const BlockProduct& product, Lookahead& ahead) {
@@ -44,9 +64,14 @@ static void multiply_tile(const float* a, const float* b, float* totals,
   while (ahead.count == 0 && ahead.next != nullptr) ahead = *ahead.next;
   const int64_t lines = smaller(ahead.count, product.depth / kSteps);
   const auto advance = [&]() SLANTILE_INLINE_LAMBDA {
-    SLANTILE_UNROLL
-    for (int64_t step = 0; step < kSteps; ++step) {
-      multiply_step<V, kRows>(a + step, b + step * kPanelCols<V>, sums);
+    if constexpr (ByElement<V>) {
+      static_assert(V::kLanes == kSteps);
+      multiply_by_elements<V, kRows>(a, b, sums);
+    } else {
+      SLANTILE_UNROLL
+      for (int64_t step = 0; step < kSteps; ++step) {
+        multiply_step<V, kRows>(a + step, b + step * kPanelCols<V>, sums);
+      }
     }
     a += kSteps;
     b += kSteps * kPanelCols<V>;

@@ -16,10 +16,8 @@ static constexpr CodeKernels code_kernels_over() {
 }
 
 template <class V>
-static constexpr QuantKernels quant_kernels_over() {
+static constexpr QuantKernels code_products_over() {
   return {
-      .encode = {int64_t{V::kFactorVectors} * V::kLanes, multiply_factor<V>, scale_row<V>, peak<V>,
-                 encode_int<V>, encode_mx<V>},
       .tile_rows = V::kCodeRows,
       .panel_cols = kCodePanelCols<V>,
       .stream_rows = V::kCodeStreamRows,
@@ -28,6 +26,18 @@ static constexpr QuantKernels quant_kernels_over() {
                     code_kernels_over<V, QuantFormat::mxfp4>()},
       .count_products = count_products<V>,
   };
+}
+
+template <class V>
+static constexpr QuantKernels quant_kernels_over() {
+  QuantKernels kernels = code_products_over<V>();
+  kernels.encode = {int64_t{V::kFactorVectors} * V::kLanes,
+                    multiply_factor<V>,
+                    scale_row<V>,
+                    peak<V>,
+                    encode_int<V>,
+                    encode_mx<V>};
+  return kernels;
 }
 
 }  // namespace slantile::cpu

@@ -9,8 +9,8 @@
 //   kStreamRows                     the most rows that the stream kernel takes
 //   kPrefetchPanel                  whether a panel of `b` overflows L1, and must be prefetched
 //   zero, broadcast, add, fma       fma rounds once
-//   accumulate(sum, x, y)           an fma that stays in sum's register; left to itself, g++ moves
-//                                   the sums of a full register tile about and spills one
+//   accumulate(sum, x, y)           an fma, with x a broadcast, that stays in sum's register; left
+//                                   to itself, g++ moves the sums of a tile about and spills one
 //   load(float*), store(float*)     unaligned
 //   load(format, p), store(format, p, v)   with conversion, to nearest even
 //   add_widened(double*, v)         adds each lane to an f64
@@ -19,6 +19,8 @@
 //   kRunBytes, transpose(format, p, stride, take)
 //       reads kRunBytes from each of kLanes lines, `stride` apart, and calls take(i, v) in order of
 //       i, where lane j of v is element i of line j
+// and may provide:
+//   kByElement, accumulate_lane<i>(sum, x, y)   accumulate with lane i of x in every lane
 #pragma once
 
 #include <cstddef>
@@ -40,6 +42,16 @@ template <int kValue>
 struct Constant {
   static constexpr int value = kValue;
 };
+
+template <class V>
+concept ByElement = V::kByElement;
+
+/// Calls `body` with each Constant from 0 up to kCount, for where an instruction needs a number.
+template <int kCount, class Body>
+SLANTILE_LOCAL void for_constants(const Body& body) {
+  if constexpr (kCount > 1) for_constants<kCount - 1>(body);
+  body(Constant<kCount - 1>{});
+}
 
 /// Calls `body` with `count`, from 1 to kMost, as a Constant.
 template <int kMost, class Body>

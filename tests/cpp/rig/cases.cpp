@@ -12,6 +12,7 @@ namespace {
 
 uint64_t test_seed = 0;
 uint64_t sample_index = 0;
+size_t family_index = 0;
 
 std::vector<std::string> chosen_isas() {
   std::vector<std::string> available = info().isas;
@@ -55,10 +56,26 @@ bool in_sample() {
          static_cast<double>(Random(test_seed + index).bits() >> 11) < scale() * 0x1p53;
 }
 
-const std::vector<std::string>& isas() {
-  static const std::vector<std::string> names = chosen_isas();
-  return names;
+Family family_of(std::string_view isa) {
+  if (isa == "avx512_bf16") return Family::avx512_bf16;
+  return isa == "amx" ? Family::amx : Family::fma;
 }
+
+const std::vector<std::vector<std::string>>& families() {
+  static const auto all = [] {
+    std::vector<std::vector<std::string>> groups(3);
+    for (const std::string& isa : chosen_isas()) {
+      groups.at(static_cast<size_t>(family_of(isa))).push_back(isa);
+    }
+    std::erase(groups, std::vector<std::string>());
+    return groups;
+  }();
+  return all;
+}
+
+void begin_family(size_t index) { family_index = index; }
+
+const std::vector<std::string>& isas() { return families().at(family_index); }
 
 void for_each_isa(const std::function<void()>& body) {
   for (const std::string& isa : isas()) {

@@ -28,7 +28,16 @@ void for_seeds(int64_t count, const std::function<void(Random&)>& body);
 /// Thins an exhaustive loop: true for a test's first call and for a seeded scale() of the rest.
 bool in_sample();
 
-/// SLANTILE_TEST_ISAS (names between commas, all of which must be available), or info().isas.
+/// Instruction sets that give the same bits.
+enum class Family : uint8_t { fma, avx512_bf16, amx };
+Family family_of(std::string_view isa);
+
+/// SLANTILE_TEST_ISAS (names between commas, all of which must be available), or info().isas, by
+/// family. The tests run once for each family.
+const std::vector<std::vector<std::string>>& families();
+void begin_family(size_t index);
+
+/// Those of the family whose turn it is.
 const std::vector<std::string>& isas();
 
 /// Runs `body` with each of isas() in use, and stops at the first that fails.

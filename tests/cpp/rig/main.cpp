@@ -12,6 +12,10 @@ namespace {
 namespace rig = slantile::rig;
 
 class FreshSettings : public testing::EmptyTestEventListener {
+  void OnTestIterationStart(const testing::UnitTest& /*tests*/, int iteration) override {
+    rig::begin_family(static_cast<size_t>(iteration) % rig::families().size());
+    std::cout << "Scale " << rig::scale() << ", on " << testing::PrintToString(rig::isas()) << '\n';
+  }
   void OnTestStart(const testing::TestInfo& test) override { rig::begin_test(test.name()); }
 };
 
@@ -28,7 +32,7 @@ int main(int argc, char** argv) try {
        {"SLANTILE_ISA", "SLANTILE_AUTOTUNE", "SLANTILE_NUM_THREADS", "OMP_NUM_THREADS"}) {
     unsetenv(name);
   }
-  std::cout << "Scale " << rig::scale() << ", on " << testing::PrintToString(rig::isas()) << '\n';
+  testing::GTEST_FLAG(repeat) *= static_cast<int>(rig::families().size());
   if (rig::cpu_misrounds_f16_ties()) std::cout << "SKIPPED f16 ties: this CPU misrounds them\n";
   testing::UnitTest::GetInstance()->listeners().Append(new FreshSettings);
   const int status = RUN_ALL_TESTS();

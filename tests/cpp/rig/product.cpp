@@ -39,7 +39,11 @@ testing::AssertionResult matmul_is_exact(const Product& p, const ProductData& da
   const Input a(data.a, p.a_type, p.a_storage, p.flush);
   const Input b(data.b, p.b_type, p.b_storage, p.flush);
   MatmulOptions options{.alpha = p.alpha, .beta = p.beta, .plan = p.plan};
-  Epilogue epilogue{.out_type = p.out_type, .alpha = p.alpha, .beta = p.beta, .out = data.out};
+  Epilogue epilogue{.out_type = p.out_type,
+                    .alpha = p.alpha,
+                    .beta = p.beta,
+                    .out = data.out,
+                    .a_type = p.a_type};
   std::optional<Input> bias;
   if (p.bias_type) {
     options.bias = bias.emplace(data.bias, *p.bias_type, p.bias_storage, p.flush).vector();

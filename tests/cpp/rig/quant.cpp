@@ -112,10 +112,10 @@ Values model_dequantize(const Codes& q) {
 }
 
 Values model_transform(const Values& x, const Values& p1, const Values& p2, DType dtype) {
-  const Values t = p2.rows == 0 ? x : model_matmul(x, p2, {.out_type = dtype});
+  const Values t = p2.rows == 0 ? x : model_matmul(x, p2, {.out_type = dtype, .a_type = dtype});
   Values z(x.rows, x.cols);
   for (int64_t top = 0; top < x.rows; top += p1.rows) {
-    z.paste(top, 0, model_matmul(p1, t.block(top, 0, p1.rows, x.cols)));
+    z.paste(top, 0, model_matmul(p1, t.block(top, 0, p1.rows, x.cols), {.a_type = dtype}));
   }
   z.rows /= p1.rows;
   z.cols *= p1.rows;

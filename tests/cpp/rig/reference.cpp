@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "rig/cases.hpp"
+#include "slantile/runtime.hpp"
+
 namespace slantile::rig {
 namespace {
 
@@ -17,6 +20,47 @@ float ordered_sum(const float* x, const float* y, int64_t count) {
     total = start == 0 ? chain : total + chain;
   }
   return total;
+}
+
+float flushed(float value) {
+  return std::abs(value) < 0x1p-126F ? std::copysign(0.0F, value) : value;
+}
+
+/// A step of a native bf16 chain. Past `count`, both operands are +0.
+float native_step(const float* x, const float* y, int64_t k, int64_t count, float chain) {
+  return k < count ? flushed(std::fma(flushed(x[k]), flushed(y[k]), chain)) : chain + 0.0F;
+}
+
+float avx512_bf16_sum(const float* x, const float* y, int64_t count) {
+  float total = 0;
+  for (int64_t start = 0; start < count; start += 512) {
+    float chain = 0;
+    for (int64_t k = start; k < std::min(count, start + 512); k += 2) {
+      chain = native_step(x, y, k, count, native_step(x, y, k + 1, count, chain));
+    }
+    total = start == 0 ? chain : total + chain;
+  }
+  return total;
+}
+
+float amx_sum(const float* x, const float* y, int64_t count) {
+  float total = 0;
+  for (int64_t start = 0; start < count; start += 32) {
+    float even = 0;
+    float odd = 0;
+    for (int64_t k = start; k < start + 32; k += 2) {
+      even = native_step(x, y, k, count, even);
+      odd = native_step(x, y, k + 1, count, odd);
+    }
+    total = flushed(total + flushed(even + odd));
+  }
+  return total;
+}
+
+auto summation_of(DType a_type) {
+  const Family family = a_type == DType::bf16 ? family_of(info().isa) : Family::fma;
+  if (family == Family::fma) return ordered_sum;
+  return family == Family::amx ? amx_sum : avx512_bf16_sum;
 }
 
 struct Sum {
@@ -39,11 +83,11 @@ testing::AssertionResult within(float got, double expected, double allowed) {
 Values model_matmul(const Values& a, const Values& b, const Epilogue& epilogue) {
   const Values columns = b.transposed();
   const int64_t depth = epilogue.alpha == 0 ? 0 : a.cols;
+  const auto sum_of = summation_of(epilogue.a_type);
   Values result(a.rows, b.cols);
   for (int64_t i = 0; i < result.rows; ++i) {
     for (int64_t j = 0; j < result.cols; ++j) {
-      const float sum =
-          ordered_sum(a.data.data() + i * depth, columns.data.data() + j * depth, depth);
+      const float sum = sum_of(a.data.data() + i * depth, columns.data.data() + j * depth, depth);
       float value = std::fma(epilogue.alpha, sum, epilogue.bias ? (*epilogue.bias)(0, j) : 0.0F);
       if (epilogue.beta != 0) value = std::fma(epilogue.beta, epilogue.out(i, j), value);
       result(i, j) = round_to(epilogue.out_type, value);

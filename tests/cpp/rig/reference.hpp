@@ -13,9 +13,10 @@ struct Epilogue {
   float beta = 0;
   std::optional<Values> bias;  ///< one row
   Values out;                  ///< before the call; needed unless beta is 0
+  DType a_type = DType::bf16;  ///< only bf16 operands have a native order of summation
 };
 
-/// The promised bits of alpha * (a @ b) + bias + beta * out.
+/// The promised bits of alpha * (a @ b) + bias + beta * out, in the family that is in use.
 Values model_matmul(const Values& a, const Values& b, const Epilogue& epilogue = {});
 
 /// Whether `got` is the float64 result, up to the worst case of f32 sums and one final rounding.
