@@ -17,6 +17,14 @@ void check_reach(std::string_view name, double bytes) {
   if (bytes >= 0x1p60) fail_value(name, " has strides that span more than 2^60 bytes");
 }
 
+/// Also that of an axis of one element or none, since kernels form multiples of it all the same.
+void check_stride(std::string_view name, int64_t stride) {
+  constexpr int64_t kLongest = int64_t{1} << 52;
+  if (stride < -kLongest || stride > kLongest) {
+    fail_value(name, " has a stride of ", stride, " bytes; expected strides of at most 2^52");
+  }
+}
+
 template <class Byte>
 void check_batch(std::string_view name, const BasicBatch<Byte>& batch) {
   if (batch.axes().size() > kMostBatchAxes) {
@@ -73,7 +81,10 @@ void check_type_pair(DType a, DType b) {
 void check_view(std::string_view name, const ConstMatrix& view) {
   check_size(name, view.rows);
   check_size(name, view.cols);
+  check_stride(name, view.row_stride);
+  check_stride(name, view.col_stride);
   if (view.empty()) return;
+  check_stride(name, view.block_stride);
   if (view.data == nullptr) fail_value(name, " is a null pointer, with shape ", shape_of(view));
   const int64_t blocked_size = view.blocked == Blocked::rows ? view.rows : view.cols;
   check_reach(name, reach(view.rows, view.row_stride) + reach(view.cols, view.col_stride) +

@@ -64,6 +64,12 @@ TEST_F(Arguments, AddressesAndStrides) {
   for (const int64_t stride : {INT64_MAX, INT64_MIN}) {
     EXPECT_TRUE(refused({"a"}, [&](Call& call) { call.a.row_stride = stride; }));
     EXPECT_TRUE(refused({"out"}, [&](Call& call) { call.out.col_stride = stride; }));
+    for (const int64_t depth : {0, 1}) {
+      EXPECT_TRUE(refused({"a", "stride"}, [&](Call& call) {
+        call.a.cols = call.b.rows = depth;
+        call.a.col_stride = stride;
+      }));
+    }
   }
 }
 

@@ -133,7 +133,7 @@ Floats result_of(size_t which) {
 
 void change_settings(int64_t round) {
   check(slantile_set_num_threads(2 + round % 3));
-  check(slantile_set_isa(round % 4 == 3 ? "portable" : "avx2"));
+  check(slantile_set_isa(round % 8 == 7 ? "avx2" : "portable"));
   slantile_info info{};
   check(slantile_get_info(&info));
   require(slantile_set_num_threads(-round) == SLANTILE_BAD_VALUE &&
@@ -243,7 +243,8 @@ int main(int argc, char** argv) {
   std::string cache = std::filesystem::temp_directory_path() / "slantile-callers-XXXXXX";
   require(mkdtemp(cache.data()) != nullptr, "no temporary folder");
   setenv("SLANTILE_CACHE_DIR", cache.c_str(), 1);
-  setenv("SLANTILE_ISA", "avx2", 1);  // wider kernels are not instrumented
+  // The sanitizer does not see accesses of more than 16 bytes.
+  setenv("SLANTILE_ISA", "portable", 1);
   unsetenv("SLANTILE_AUTOTUNE");
   if (argc > 1 && std::string(argv[1]) == "--race") {
     share_an_output();

@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Usage: check.sh PROGRAM, for many_callers built by clang with -fsanitize=thread.
+#
+# LLVM's OpenMP loads Archer, which tells the sanitizer where workers start and join. The only thing
+# left unwatched is libomp's own use of libc, which it orders in ways that the sanitizer cannot see.
+set -euo pipefail
+
+export ARCHER_OPTIONS=verbose=1
+export TSAN_OPTIONS="halt_on_error=1 suppressions='$(dirname "$0")/libomp.supp'"
+expect() {
+  [[ $1 == *"$2"* ]] && return
+  printf '%s\nExpected "%s" in the above\n' "$1" "$2" >&2
+  exit 1
+}
+
+expect "$("$1" --race 2>&1 || true)" "ThreadSanitizer: data race"
+report=$("$1")
+expect "$report" "Archer detected OpenMP application with TSan"
+expect "$report" "have the bits of one"
+echo "${report##*$'\n'}"
