@@ -29,3 +29,11 @@ add_executable(slantile_tests_static EXCLUDE_FROM_ALL $<TARGET_OBJECTS:slantile_
 add_dependencies(slantile_tests_static slantile)
 target_link_libraries(slantile_tests_static PRIVATE $<TARGET_FILE:slantile> GTest::gtest)
 target_link_options(slantile_tests_static PRIVATE -static -fopenmp)
+
+if(SLANTILE_PCH)
+  target_precompile_headers(slantile_test_objects PRIVATE rig/rig.hpp)
+  set_source_files_properties(${rig_sources} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+  set_source_files_properties(
+    ${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/slantile_test_objects.dir/cmake_pch.hxx.cxx
+    PROPERTIES COMPILE_OPTIONS -O0)
+endif()

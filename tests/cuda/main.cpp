@@ -3,7 +3,9 @@
 #include <iostream>
 #include <string>
 
+#include "rig/c_views.hpp"
 #include "rig/rig.hpp"
+#include "twin/runtime.hpp"
 
 namespace {
 
@@ -11,7 +13,7 @@ namespace rig = slantile::rig;
 
 constexpr const char* kFilter =
     "Cuda*:Twin*:Matmul.*:MaskedBmm.*:GroupedMatmul.*:Dot.*:SameBits.*:Numerics.*:Arguments.*:"
-    "Overlap.*:"
+    "Overlap.*:COperators.*:"
     "Quantize.*:Dequantize.*:FlatQuant.*:FlatArguments.ShapesAndTypes:QuantMatmul.*"
     // The CPU's own plans, threads, floating-point mode and BLAS interface.
     "-Arguments.Plans:SameBits.AnyThreadCount:FlatQuant.ThreadsShareAToken:Numerics.*Mode*:Dot."
@@ -38,6 +40,16 @@ class FreshSettings : public testing::EmptyTestEventListener {
   }
 };
 
+/// Work that went anywhere but to the given stream would leave the graph empty.
+slantile_status capture_and_replay(const rig::CallOnStream& call) {
+  slantile::twin::Graph graph;
+  const slantile_stream stream{&graph, 1};
+  const slantile_status status = call(&stream);
+  EXPECT_FALSE(graph.launches.empty());
+  graph.replay();
+  return status;
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -47,6 +59,7 @@ int main(int argc, char** argv) {
   setenv("SLANTILE_CACHE_DIR", cache.path().c_str(), 1);
   setenv("SLANTILE_TEST_ISAS", "portable", 1);  // each case once
   unsetenv("SLANTILE_AUTOTUNE");
+  rig::on_stream = capture_and_replay;
   std::cout << "Scale " << rig::scale() << ", on the host twin of the CUDA back end\n";
   testing::UnitTest::GetInstance()->listeners().Append(new FreshSettings);
   return RUN_ALL_TESTS();
