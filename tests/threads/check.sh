@@ -14,7 +14,8 @@ expect() {
 }
 
 expect "$("$1" --race 2>&1 || true)" "ThreadSanitizer: data race"
-report=$("$1")
+report=$("$1" 2>&1 && echo "Exit status 0" || true)
+expect "$report" "Exit status 0"
 expect "$report" "Archer detected OpenMP application with TSan"
 expect "$report" "have the bits of one"
-echo "${report##*$'\n'}"
+echo "ThreadSanitizer reports a planted race, and none among many callers"
