@@ -75,9 +75,10 @@ clean:
 pip_install := install --quiet --disable-pip-version-check
 werror := $(if $(filter true,$(CI)),ON,OFF)
 
-# Where CMake and Ninja are missing, pip brings them for the build.
+# Where CMake and Ninja are missing, pip brings them for the build. The compiler has the name that
+# CMake would give it, rather than Python's, or ccache would take it for another.
 packaging := TMPDIR="$(CURDIR)/build/tmp" SKBUILD_BUILD_DIR=build/wheel \
-  SKBUILD_CMAKE_DEFINE=SLANTILE_WERROR=$(werror)
+  CXX="$${CXX:-c++}" SKBUILD_CMAKE_DEFINE=SLANTILE_WERROR=$(werror)
 packaged := pyproject.toml CMakeLists.txt README.md \
   $(shell find cmake include src python -type f -not -name '*.pyc' -not -name '*.so')
 
