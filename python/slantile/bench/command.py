@@ -15,13 +15,14 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 import slantile as st
+from slantile._files import replacing
 from slantile.bench import report, suite
 from slantile.bench.data import DTYPES, SHORT_NAMES
 from slantile.bench.peers import LIBRARIES, Peers
 from slantile.bench.ranks import launched_rank
 from slantile.bench.suites import matmul
 from slantile.bench.timer import Timer
-from slantile.cli import common, files
+from slantile.cli import common
 
 _PICTURES = (".png", ".svg", ".pdf")
 _LONG_NAMES = {short: name for name, short in SHORT_NAMES.items()}
@@ -190,7 +191,7 @@ def run(args: argparse.Namespace) -> int:
             if args.plot.suffix.lower() not in _PICTURES:
                 raise ValueError(f"{args.plot}: expected a picture named {', '.join(_PICTURES)}")
             plot = importlib.import_module(f"slantile.bench.{'timeline' if on_ranks else 'plot'}")
-            draft = stack.enter_context(files.replacing(args.plot))
+            draft = stack.enter_context(replacing(args.plot))
         session = suite.Session(Timer(args.seconds, args.rounds), _load_peers(args.peers))
         machine = report.describe_machine(st.info(), session.peers.versions)
         log = Console(stderr=args.json, markup=False, highlight=False, emoji=False)

@@ -17,9 +17,15 @@ import slantile as st
 # name: (module, summary)
 COMMANDS = {
     "bench": ("slantile.bench.command", "time the operators beside other libraries"),
+    "eval": (
+        "slantile.cli.evaluate",
+        "measure a model's perplexity and speed, beside the original",
+    ),
+    "generate": ("slantile.cli.generate", "write text with a model, quantised or not"),
     "info": ("slantile.cli.info", "show the processor, instruction set and threads in use"),
     "matmul": ("slantile.cli.matmul", "multiply matrices from .npy or .safetensors files"),
     "plan": ("slantile.cli.plan", "explain how a product would run, and draw its tile order"),
+    "quantize": ("slantile.cli.quantize", "turn a Hugging Face language model into a 4-bit one"),
     "tune": ("slantile.cli.tune", "find and store the fastest plans for shapes or for a model"),
 }
 

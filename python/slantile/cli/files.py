@@ -1,15 +1,8 @@
 """Arrays in files: `x.npy`, `x.safetensors[:tensor]` or `x.safetensors.index.json:tensor`."""
 
-import contextlib
 import difflib
-import errno
-import json
-import os
 import re
-import shutil
-import stat
-import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +11,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
+
+from slantile._files import first_bytes, open_safetensors, read_json_object
 
 
 class Location(NamedTuple):
@@ -35,24 +30,6 @@ class Location(NamedTuple):
         return self.path.suffix.lower()
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} does not hold a JSON object")
-    return value
-
-
-def _first_bytes(path: Path) -> bytes:
-    with path.open("rb") as file:
-        head = file.read(128)
-    if head.startswith(b"version https://git-lfs"):
-        raise ValueError(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
-    return head
-
-
 def bfloat16_from_bits(bits: NDArray[Any]) -> NDArray[Any]:
     """16-bit integers, in either byte order, taken as bfloat16."""
     values: NDArray[Any] = bits.astype(bits.dtype.name, copy=False).view(ml_dtypes.bfloat16)
@@ -60,7 +37,7 @@ def bfloat16_from_bits(bits: NDArray[Any]) -> NDArray[Any]:
 
 
 def _read_npy(path: Path) -> NDArray[Any]:
-    head = _first_bytes(path)
+    head = first_bytes(path)
     try:
         array: NDArray[Any] = np.asarray(np.lib.format.open_memmap(path, mode="r"))
     except Exception as error:  # a damaged header fails in NumPy's tokenizer in many ways
@@ -85,18 +62,8 @@ def _choose_tensor(location: Location, names: Collection[str]) -> str:
     raise ValueError(f"{path} has no tensor {wanted!r}; it holds {len(names)}{hint}")
 
 
-@contextlib.contextmanager
-def _open_safetensors(path: Path) -> Iterator[Any]:
-    _first_bytes(path)
-    try:
-        with safetensors.safe_open(path, framework="np") as file:
-            yield file
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} cannot be read as a .safetensors file: {error}") from None
-
-
 def _read_safetensors(location: Location) -> NDArray[Any]:
-    with _open_safetensors(location.path) as file:
+    with open_safetensors(location.path) as file:
         name = _choose_tensor(location, file.keys())
         stored = file.get_slice(name).get_dtype()
         if not re.fullmatch(r"B?F16|F32|F64|[IU]\d+|BOOL", stored):
@@ -125,34 +92,6 @@ def read_array(text: str) -> NDArray[Any]:
     raise ValueError(f"{text}: expected FILE.npy, FILE.safetensors[:NAME] or FILE.index.json:NAME")
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary path that becomes `path` if the block succeeds, and otherwise disappears.
-
-    Entering it before the work finds an unwritable destination early.
-    """
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise ValueError(f"{path} exists and is not a regular file")
-    if target.exists() and not os.access(target, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
-    try:
-        folder = Path(tempfile.mkdtemp(prefix=".slantile-", dir=target.parent))
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    try:
-        draft = folder / path.name
-        draft.touch()
-        mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
-        yield draft
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        draft.replace(target)
-    finally:
-        shutil.rmtree(folder)
-
-
 def output_location(text: str, default_tensor: str) -> Location:
     """Where an array may be written without losing any other."""
     location = Location.parse(text)
@@ -164,7 +103,7 @@ def output_location(text: str, default_tensor: str) -> Location:
     if name == "__metadata__":
         raise ValueError(f"{text}: the format reserves the name {name}")
     if location.path.is_file() and location.path.stat().st_size > 0:
-        with _open_safetensors(location.path) as file:
+        with open_safetensors(location.path) as file:
             others = sorted(set(file.keys()) - {name})
         if others:
             raise ValueError(

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import slantile as st
+from slantile._files import replacing
 from slantile.cli import common, files
 
 
@@ -63,7 +64,7 @@ def _read_operand(text: str, args: argparse.Namespace, transpose: bool = False) 
 
 def run(args: argparse.Namespace) -> int:
     output = files.output_location(args.output, default_tensor="out")
-    with files.replacing(output.path) as draft:
+    with replacing(output.path) as draft:
         a = _read_operand(args.a, args, args.transpose_a)
         b = _read_operand(args.b, args, args.transpose_b)
         bias = None if args.bias is None else _read_operand(args.bias, args)

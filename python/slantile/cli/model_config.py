@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from slantile.cli import common, files
+from slantile._files import read_json_object
+from slantile.cli import common
 
 _FUSED_QKV = ("phi3", "gpt_neox")
 _FUSED_GATE_UP = ("phi3", "glm", "glm4")
@@ -24,7 +25,7 @@ class Layer:
 class Config:
     def __init__(self, path: Path) -> None:
         self._path = path / "config.json" if path.is_dir() else path
-        fields = files.read_json_object(self._path)
+        fields = read_json_object(self._path)
         text_fields = fields.get("text_config")  # where a multimodal model keeps its language model
         if isinstance(text_fields, dict):
             fields |= {key: value for key, value in text_fields.items() if value is not None}

@@ -1,5 +1,6 @@
 """The 4-bit linear layer, for inference."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,12 @@ from slantile.torch import layers, quant_ops
 
 # Weights are widened to float32 this many values at a time.
 _VALUES_PER_STEP = 1 << 22
+# The attribute of a tensor under which SharedInput leaves (layers, their tokens).
+_SHARED_TOKENS = "_slantile_tokens"
+
+
+def _needs_operators() -> bool:
+    return torch.compiler.is_compiling() or layers.is_observed()
 
 
 @torch.library.custom_op("slantile::_refuse_gradient", mutates_args=())
@@ -77,7 +84,8 @@ class FlatQuantLinear(nn.Module):
         self.register_buffer("weight_codes", torch.as_tensor(packed.codes))
         self.register_buffer("weight_scales", torch.as_tensor(packed.scales))
         # With no tokens the operators only check their arguments, which reports mistakes now.
-        self._multiply(p1.new_empty((0, self.in_features)), packed, p1.dtype)
+        nothing = self.quantize(p1.new_empty((0, self.in_features)))
+        _core.quant_matmul(nothing, packed, bias=self.bias)
 
     @classmethod
     def from_linear(
@@ -120,8 +128,24 @@ class FlatQuantLinear(nn.Module):
             (self.out_features, self.in_features),
         )
 
-    def _multiply(self, rows: Tensor, weight: PackedQuantized, dtype: torch.dtype) -> Tensor:
-        xq = _core.flat_quant(
+    def _rows(self, input: Tensor) -> Tensor:
+        if input.ndim == 0 or input.shape[-1] != self.in_features:
+            raise ValueError(
+                f"input has shape {list(input.shape)}; expected [..., {self.in_features}]"
+            )
+        # Two dimensions, so that [batch, M, N] is never taken for tokens of M x N.
+        rows = input.detach().reshape(-1, self.in_features)
+        return rows.to(self.p1.dtype) if torch.is_autocast_enabled(input.device.type) else rows
+
+    def quantize(self, input: Tensor) -> Quantized:
+        """The transformed tokens of `input`, as the layer multiplies them."""
+        rows = self._rows(input)
+        if _needs_operators():
+            codes, scales = quant_ops.flat_quant(
+                rows, self.p1, self.p2, self.format, self.clip_ratio, self.dst_max
+            )
+            return Quantized(codes, scales, self.format, (rows.shape[0], self.in_features))
+        tokens: Quantized = _core.flat_quant(
             rows,
             self.p1,
             self.p2,
@@ -129,38 +153,26 @@ class FlatQuantLinear(nn.Module):
             clip_ratio=self.clip_ratio,
             dst_max=self.dst_max,
         )
-        result: Tensor = _core.quant_matmul(xq, weight, bias=self.bias, out_dtype=dtype)
-        return result
-
-    def _multiply_through_ops(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
-        codes, scales = quant_ops.flat_quant(
-            rows, self.p1, self.p2, self.format, self.clip_ratio, self.dst_max
-        )
-        result: Tensor = quant_ops.quant_matmul(
-            codes,
-            scales,
-            self.weight_codes,
-            self.weight_scales,
-            self.format,
-            [self.out_features, self.in_features],
-            self.bias,
-            dtype,
-        )
-        return result
+        return tokens
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.ndim == 0 or input.shape[-1] != self.in_features:
-            raise ValueError(
-                f"input has shape {list(input.shape)}; expected [..., {self.in_features}]"
+        readers, tokens = getattr(input, _SHARED_TOKENS, ((), None))
+        if tokens is None or self not in readers:
+            tokens = self.quantize(input)
+        result: Tensor
+        if _needs_operators():
+            result = quant_ops.quant_matmul(
+                tokens.codes,
+                tokens.scales,
+                self.weight_codes,
+                self.weight_scales,
+                self.format,
+                [self.out_features, self.in_features],
+                self.bias,
+                input.dtype,
             )
-        # Two dimensions, so that [batch, M, N] is never taken for tokens of M x N.
-        rows = input.detach().reshape(-1, self.in_features)
-        if torch.is_autocast_enabled(input.device.type):
-            rows = rows.to(self.p1.dtype)
-        if torch.compiler.is_compiling() or layers.is_observed():
-            result = self._multiply_through_ops(rows, input.dtype)
         else:
-            result = self._multiply(rows, self.weight, input.dtype)
+            result = _core.quant_matmul(tokens, self.weight, bias=self.bias, out_dtype=input.dtype)
         result = result.view(*input.shape[:-1], self.out_features)
         if input.requires_grad and torch.is_grad_enabled():
             result = _NoGradient.apply(result, input)
@@ -173,6 +185,28 @@ class FlatQuantLinear(nn.Module):
             f"factors={m}x{self.in_features // m}, format={self.format!r}, "
             f"bias={self.bias is not None}"
         )
+
+
+class SharedInput:
+    """A forward pre-hook that quantises a module's input once, for layers with one transform.
+
+    The tokens travel on a new view of the input, so they last for that call and no layer has state.
+    """
+
+    def __init__(self, readers: Sequence[FlatQuantLinear]) -> None:
+        self.readers = tuple(readers)
+
+    def _tagged(self, input: Tensor) -> Tensor:
+        view = input.view_as(input)
+        setattr(view, _SHARED_TOKENS, (self.readers, self.readers[0].quantize(input)))
+        return view
+
+    def __call__(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if args:
+            return (self._tagged(args[0]), *args[1:]), kwargs
+        return args, {**kwargs, "hidden_states": self._tagged(kwargs["hidden_states"])}
 
 
 def _inverse_transposed(factor: Tensor, name: str) -> Tensor:

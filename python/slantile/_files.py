@@ -1,0 +1,70 @@
+"""Reading users' files with errors that name them, and writing files whole or not at all."""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} does not hold a JSON object")
+    return value
+
+
+def first_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        head = file.read(128)
+    if head.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
+    return head
+
+
+@contextlib.contextmanager
+def open_safetensors(path: Path, framework: str = "np") -> Iterator[Any]:
+    first_bytes(path)
+    try:
+        with safetensors.safe_open(path, framework=framework) as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} cannot be read as a .safetensors file: {error}") from None
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary path that becomes `path` if the block succeeds, and otherwise disappears.
+
+    Entering it before the work finds an unwritable destination early.
+    """
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{path} exists and is not a regular file")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+    try:
+        folder = Path(tempfile.mkdtemp(prefix=".slantile-", dir=target.parent))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    try:
+        draft = folder / path.name
+        draft.touch()
+        mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
+        yield draft
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)
+        draft.replace(target)
+    finally:
+        shutil.rmtree(folder)

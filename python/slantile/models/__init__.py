@@ -1,0 +1,8 @@
+"""Hugging Face language models in 4 bits. Needs the `models` extra."""
+
+from slantile._model_settings import Settings
+from slantile.models.calibration import Progress, quantize
+from slantile.models.loading import load
+from slantile.models.storage import load_tokenizer
+
+__all__ = ["Progress", "Settings", "load", "load_tokenizer", "quantize"]

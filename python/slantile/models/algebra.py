@@ -1,0 +1,36 @@
+"""The float32 products that calibration is made of."""
+
+import torch
+from torch import Tensor
+
+from slantile.torch import ops
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """a @ b + bias, with gradients. On a GPU, float32 is torch's to multiply."""
+    if a.is_cpu:
+        result: Tensor = ops.matmul(a, b, bias)
+        return result
+    return a @ b if bias is None else torch.addmm(bias, a, b)
+
+
+def kronecker(rows: Tensor, p1: Tensor, p2: Tensor) -> Tensor:
+    """p1 @ x @ p2 for each row x, seen as a matrix."""
+    right = product(rows.reshape(-1, len(p2)), p2).view(-1, len(p1), len(p2))
+    return torch.bmm(p1.expand(len(right), -1, -1), right).flatten(1)
+
+
+def mean_square(rows: Tensor) -> Tensor:
+    """Of each row, as a column; never zero."""
+    return (torch.linalg.vector_norm(rows, dim=1, keepdim=True).square() / rows.shape[1]).clamp(
+        min=1e-30
+    )
+
+
+def relative_error(rows: Tensor, exact: Tensor) -> Tensor:
+    """The mean over tokens of the squared error, each relative to its own size.
+
+    A few tokens are a thousand times larger than the others, and would be all that counts. The
+    next layer normalises each token, so it is the relative error that matters.
+    """
+    return (mean_square(rows - exact) / mean_square(exact)).mean()

@@ -1,0 +1,94 @@
+"""Rounding weights so that their errors cancel on the inputs that the layer will see.
+
+This is GPTQ (arXiv 2210.17323): columns are rounded in turn, and each takes up the errors of those
+before it. Everything here is transposed, [H, O], so that a column of the weights is contiguous.
+"""
+
+import torch
+from torch import Tensor
+
+from slantile._quant import Quantized
+from slantile.models import rounding
+from slantile.models.algebra import product
+
+_COLUMNS_PER_STEP = 64
+# Each row is rounded with each of these times its learned clipping, and keeps the best result.
+_CLIP_FACTORS = {"int4": (0.86, 0.93, 1.0, 1.07, 1.15), "mxfp4": (0.85, 0.925, 1.0, 1.075)}
+_SWEEPS = 2
+
+
+def _scales(weight: Tensor, format: str, clip: Tensor | float) -> Tensor:
+    peaks = rounding.groups(weight, format).abs().amax(-1)
+    return rounding.scale_for(peaks, format, clip)
+
+
+def round_to_nearest(weight: Tensor, format: str, clip: Tensor | float) -> Quantized:
+    scales = _scales(weight, format, clip)
+    steps = rounding.per_value(scales, format, weight.shape[1])
+    return rounding.encode(rounding.nearest(weight / steps, format), scales, format)
+
+
+def _round_in_turn(
+    wanted: Tensor, steps: Tensor, feedback: Tensor, pivots: Tensor, format: str
+) -> tuple[Tensor, Tensor]:
+    """The codes' values, and the squared error of each output."""
+    values, errors = torch.empty_like(wanted), torch.empty_like(wanted)
+    aims = wanted.clone()
+    for start in range(0, len(wanted), _COLUMNS_PER_STEP):
+        end = min(start + _COLUMNS_PER_STEP, len(wanted))
+        aims[start:end] += product(feedback[start:end, :start], errors[:start])
+        for j in range(start, end):
+            aim = aims[j].addmv_(errors[start:j].T, feedback[j, start:j])
+            values[j] = value = rounding.nearest(aim / steps[j], format)
+            torch.addcmul(wanted[j], value, steps[j], value=-1.0, out=errors[j])
+    return values, pivots @ aims.addcmul_(values, steps, value=-1.0).square_()
+
+
+def _sweep(wanted: Tensor, values: Tensor, steps: Tensor, pull: Tensor, format: str) -> None:
+    """Moves each code to the best place, given all the others. No output's error grows."""
+    errors = torch.addcmul(wanted, values, steps, value=-1.0)
+    for start in range(0, len(wanted), _COLUMNS_PER_STEP):
+        end = min(start + _COLUMNS_PER_STEP, len(wanted))
+        moves = product(pull[start:end], errors)
+        changes = torch.empty_like(moves)
+        for i, j in enumerate(range(start, end)):
+            move = moves[i].addmv_(changes[:i].T, pull[j, start:j])
+            value = rounding.nearest(torch.addcdiv(values[j], move, steps[j]), format)
+            torch.mul(values[j] - value, steps[j], out=changes[i])
+            values[j] = value
+        errors[start:end] += changes
+
+
+def round_with_feedback(
+    weight: Tensor, hessian: Tensor, format: str, clip: Tensor | float
+) -> Quantized:
+    """Codes q that make each (w - q) @ hessian @ (w - q) small. `hessian` is positive definite."""
+    # The inputs that matter most go first, while there are many columns left to make up for them.
+    order = hessian.diagonal().argsort(descending=True, stable=True)
+    hessian = hessian[order][:, order]
+    lower = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1).T
+    pivots = lower.diagonal().square()
+    feedback = (lower / lower.diagonal()[:, None]).contiguous()
+    del lower
+    wanted = weight.T[order].contiguous()
+
+    def steps_of(scales: Tensor) -> Tensor:
+        return rounding.per_value(scales, format, len(order)).T[order].contiguous()
+
+    values, scales = torch.zeros_like(wanted), _scales(weight, format, clip)
+    least = torch.full_like(wanted[0], torch.inf)
+    for factor in _CLIP_FACTORS[format]:
+        tried = _scales(weight, format, clip * factor)
+        found, error = _round_in_turn(wanted, steps_of(tried), feedback, pivots, format)
+        better = error < least
+        least = torch.minimum(error, least)
+        values, scales = (
+            torch.where(better, found, values),
+            torch.where(better[:, None], tried, scales),
+        )
+
+    del feedback
+    steps, pull = steps_of(scales), hessian / hessian.diagonal()[:, None]
+    for _ in range(_SWEEPS):
+        _sweep(wanted, values, steps, pull, format)
+    return rounding.encode(values[order.argsort()].T.contiguous(), scales, format)
