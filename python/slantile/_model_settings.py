@@ -28,9 +28,9 @@ class Settings:
     scheme: str = "w4a8"
     transform: str = "learned"
     rounding: str = "gptq"
-    samples: int = 128
+    samples: int = 96
     length: int = 256
-    steps: int = 64
+    steps: int = 32
     seed: int = 0
 
     def __post_init__(self) -> None:

@@ -21,16 +21,21 @@ def kronecker(rows: Tensor, p1: Tensor, p2: Tensor) -> Tensor:
 
 
 def mean_square(rows: Tensor) -> Tensor:
-    """Of each row, as a column; never zero."""
-    return (torch.linalg.vector_norm(rows, dim=1, keepdim=True).square() / rows.shape[1]).clamp(
-        min=1e-30
-    )
+    """Of each row, as a column."""
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+    return norms.square() / rows.shape[1]
 
 
-def relative_error(rows: Tensor, exact: Tensor) -> Tensor:
-    """The mean over tokens of the squared error, each relative to its own size.
+def importance(exact: Tensor) -> Tensor:
+    """What each token's error is multiplied by, as a column: the inverse of the token's size.
 
     A few tokens are a thousand times larger than the others, and would be all that counts. The
     next layer normalises each token, so it is the relative error that matters.
     """
-    return (mean_square(rows - exact) / mean_square(exact)).mean()
+    sizes = mean_square(exact)
+    return sizes.clamp(min=max(1e-3 * float(sizes.median()), 1e-20)).rsqrt()
+
+
+def relative_error(rows: Tensor, exact: Tensor) -> Tensor:
+    """The mean over tokens of the squared relative error."""
+    return ((rows - exact) * importance(exact)).square().mean()

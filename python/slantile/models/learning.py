@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from slantile._model_settings import Scheme
 from slantile.models import rounding, transform
-from slantile.models.algebra import mean_square, product, relative_error
+from slantile.models.algebra import importance, mean_square, product, relative_error
 from slantile.models.block import Affine, Block
 from slantile.models.transform import Transform
 
 _TOKENS_PER_STEP = 512
 _SURVEY_TOKENS = 2048
-_RATES = {"factors": 3e-3, "scale": 1e-2, "clips": 3e-2}
-_FIRST_CLIPS = {"int8": 0.995, "int4": 0.76, "mxfp4": 0.87}
+_RATES = {"factors": 2e-2, "scale": 1e-2, "clips": 3e-2}
+_FIRST_CLIPS = {"int8": 0.995, "int4": 0.75, "mxfp4": 0.84}
 _TOKEN_RIDGE = {"int8": 2.0, "int4": 0.6, "mxfp4": 0.6}
 
 
@@ -57,10 +57,12 @@ class _Student(nn.Module):
         )
 
     def transform(self) -> Transform:
+        # Adam moves every entry alike, which would turn a larger factor further.
+        left, right = (torch.matrix_exp(p / len(p) ** 0.5) for p in (self.left, self.right))
         return Transform(
             self.start.scale * self.scale[self.tied].exp(),
-            torch.matrix_exp(self.left) @ self.start.p1,
-            self.start.p2 @ torch.matrix_exp(self.right),
+            left @ self.start.p1,
+            self.start.p2 @ right,
         )
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -95,13 +97,13 @@ def _survey(block: Block, rows: Tensor, generator: torch.Generator) -> list[tupl
         output = block(rows.clone().requires_grad_(), sites)
         probe = torch.randn(output.shape, generator=generator).to(output)
         gradients = torch.autograd.grad(
-            output, [result for _, result in seen], probe * mean_square(output.detach()).rsqrt()
+            output, [result for _, result in seen], probe * importance(output.detach())
         )
     surveys = []
     for (tokens, _), gradient, layers in zip(seen, gradients, block.sites, strict=True):
         x = tokens * mean_square(gradient).sqrt()
         w = layers.weight * mean_square(gradient.T).sqrt()
-        surveys.append((x * mean_square(x).mean().rsqrt(), w * mean_square(w).mean().rsqrt()))
+        surveys.append((x / x.norm().clamp(min=1e-20), w / w.norm().clamp(min=1e-20)))
     return surveys
 
 
@@ -143,7 +145,8 @@ def learn(
         batch = _draw(inputs, block.length, _TOKENS_PER_STEP, generator)
         with torch.enable_grad():
             # The logarithm keeps one bad batch from taking a step that the others cannot undo.
-            relative_error(block(inputs[batch], students), outputs[batch]).log().backward()
+            error = relative_error(block(inputs[batch], students), outputs[batch])
+            (error + 1e-12).log().backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()

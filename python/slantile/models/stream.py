@@ -8,7 +8,7 @@ from torch import Tensor
 from slantile import _core
 from slantile._model_settings import Scheme
 from slantile.models import gptq
-from slantile.models.algebra import mean_square, product, relative_error
+from slantile.models.algebra import importance, product, relative_error
 from slantile.models.architecture import DOWN, GATE_UP, OUT, QKV
 from slantile.models.block import Affine, Block, Site
 from slantile.models.layers import QuantizedLayer
@@ -44,16 +44,16 @@ def _regress(
     options = _token_options(format, recipe.token_clip)
     size = layers.weight.shape[1]
     hessian, cross, count = layers.weight.new_zeros(size, size), None, 0
-    for inputs, targets, importance in batches:
+    for inputs, targets, counts in batches:
         tokens = _core.dequantize(_core.flat_quant(inputs, p1, p2, format=format, **options))
-        if importance is not None:
+        if counts is not None:
             targets = targets if layers.bias is None else targets - layers.bias
-            tokens, targets = tokens.mul_(importance), targets * importance
+            tokens, targets = tokens.mul_(counts), targets * counts
         hessian += product(tokens.T, tokens)
         cross = product(targets.T, tokens) + (0 if cross is None else cross)
         count += len(tokens)
     assert cross is not None
-    if importance is None:
+    if counts is None:
         cross = product(layers.weight, cross)
 
     share = _LEAST_DAMPING + _DAMPING_WHEN_SQUARE * size / count
@@ -138,7 +138,7 @@ class Stream:
 
         def reaching(inputs: Callable[[slice], Tensor], exact: Tensor) -> Iterator[_Batch]:
             for b in self._batches:
-                yield inputs(b), exact[b] - rows[b], mean_square(exact[b]).rsqrt()
+                yield inputs(b), exact[b] - rows[b], importance(exact[b])
 
         rows, (middle, end) = self.quantised, exact_states
         qkv = round_site(QKV, matching(QKV, self.exact))
