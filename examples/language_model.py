@@ -5,16 +5,15 @@ python examples/language_model.py --accuracy --speed
 
 import argparse
 import copy
-import itertools
 import json
 import statistics
-import time
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import slantile.torch
+from slantile.models.evaluation import speed
 
 PASSAGE = (
     "A matrix product reads each weight once for every token, unless tokens are taken together. "
@@ -46,32 +45,12 @@ def logit_errors(models: dict[str, Any], reference: Any, tokens: torch.Tensor) -
     }
 
 
-def tokens_per_second(model: Any, tokens: torch.Tensor) -> tuple[float, float]:
-    """Of a prompt, and then of the tokens that follow it."""
-    times = [time.perf_counter()]
-
-    def note_time(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        times.append(time.perf_counter())
-        return scores
-
-    model.generate(
-        tokens,
-        attention_mask=torch.ones_like(tokens),
-        min_new_tokens=DECODE_TOKENS + 1,
-        max_new_tokens=DECODE_TOKENS + 1,
-        do_sample=False,
-        logits_processor=[note_time],
-    )
-    prefill, *steps = (end - start for start, end in itertools.pairwise(times))
-    return tokens.shape[1] / prefill, 1 / statistics.median(steps)
-
-
 def speeds(models: dict[str, Any], tokens: torch.Tensor, rounds: int) -> dict[str, Any]:
     """Medians over rounds in which the models take turns."""
     for model in models.values():
-        tokens_per_second(model, tokens[:, :32])  # warm up
+        speed(model, tokens[:, :32], DECODE_TOKENS)  # warm up
     runs = [
-        {name: tokens_per_second(model, tokens) for name, model in models.items()}
+        {name: speed(model, tokens, DECODE_TOKENS) for name, model in models.items()}
         for _ in range(rounds)
     ]
     return {

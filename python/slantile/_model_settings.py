@@ -1,4 +1,4 @@
-"""The choices that make up a quantisation. They lie outside `models`, so that --help needs no torch."""
+"""The choices of a quantisation. They lie outside `models`, so that --help needs no torch."""
 
 import dataclasses
 from typing import NamedTuple

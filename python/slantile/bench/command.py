@@ -81,7 +81,11 @@ def _check_memory(shape: matmul.Shape) -> None:
 def _default_suites(full: bool) -> list[str]:
     if launched_rank() is not None:
         return ["dist"]
-    return [name for name in suite.SUITES if name not in ("dist", "cuda")] if full else ["matmul"]
+    return (
+        [name for name in suite.SUITES if name not in ("dist", "cuda", "model")]
+        if full
+        else ["matmul"]
+    )
 
 
 def _chosen_rows(args: argparse.Namespace) -> Iterator[tuple[str, suite.Row]]:

@@ -60,11 +60,9 @@ def run(args: argparse.Namespace) -> int:
     folder = storage.locate(args.model)
     model, tokenizer = load(folder, device=args.device), storage.load_tokenizer(folder)
     ids = text.check_vocabulary(_encode(tokenizer, args.prompt, args.raw), model.config)
-    room = model.config.max_position_embeddings - ids.shape[1]
-    if room < 1:
-        raise ValueError(
-            f"the prompt has {ids.shape[1]} tokens; the model takes fewer than {ids.shape[1] + room}"
-        )
+    longest = model.config.max_position_embeddings
+    if (room := longest - ids.shape[1]) < 1:
+        raise ValueError(f"the prompt has {ids.shape[1]} tokens; expected fewer than {longest}")
 
     def show(piece: str, stream_end: bool = False) -> None:
         visible = _CONTROLS.sub(lambda match: repr(match[0])[1:-1], piece)

@@ -67,7 +67,7 @@ class _Display:
         if phase not in self._phases:
             for earlier in self.bars.task_ids:
                 self.bars.remove_task(earlier)
-            self._phases[phase] = self.bars.add_task(phase, total=total, completed=done), now, done
+            self._phases[phase] = self.bars.add_task(phase, total=total), now, done
         task, started, first = self._phases[phase]
         self.bars.update(task, completed=done)
         if error is not None:

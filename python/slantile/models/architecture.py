@@ -1,4 +1,4 @@
-"""The models that can be quantised, and the places in their blocks where an input is transformed."""
+"""The models that can be quantised, and the sites in a block where an input is transformed."""
 
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,7 @@ def skeleton(folder: Path, stored_blocks: int) -> Any:
     fields = read_fields(path)
     if (blocks := fields.get("num_hidden_layers")) != stored_blocks:
         raise ValueError(
-            f"{path} has num_hidden_layers {blocks!r}, but the tensors are of {stored_blocks} blocks"
+            f"{path} has num_hidden_layers {blocks!r}; the tensors are of {stored_blocks} blocks"
         )
     for key in ("quantization_config", "auto_map", "attn_implementation", "_attn_implementation"):
         fields.pop(key, None)

@@ -59,11 +59,10 @@ class Block:
             like, torch.arange(length, device=like.device)[None]
         )
 
-        found = {}
-        for name, parameter in layer.named_parameters():
-            found[name] = tensors.get(self.prefix + name, parameter.shape).to(like, copy=True)
-            if not found[name].isfinite().all():
-                raise ValueError(f"{tensors.folder}: {self.prefix}{name} holds NaN or Inf")
+        found = {
+            name: tensors.get(self.prefix + name, parameter.shape).to(like, copy=True)
+            for name, parameter in layer.named_parameters()
+        }
         self.sites = []
         for names in SITES:
             weights = [found.pop(f"{name}.weight") for name in names]

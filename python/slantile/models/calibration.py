@@ -83,13 +83,20 @@ class _Run:
         shapes = {n: p.shape for n, p in self.model.named_parameters(remove_duplicate=False)}
         if loading.head_is_tied(self.model, self.source):
             del shapes["lm_head.weight"]
-        sizes = {name: self.source.parameter(name, shape).nbytes for name, shape in shapes.items()}
+        sizes = {name: self._checked_bytes(name, shape) for name, shape in shapes.items()}
         self.source.tensors.expect_all_read()
         self.outer = {n: shape for n, shape in shapes.items() if not n.startswith("model.layers.")}
         self.least_bytes = sum(
             sizes[name] if name in self.outer else shape.numel() // 2
             for name, shape in shapes.items()
         )
+
+    def _checked_bytes(self, name: str, shape: torch.Size) -> int:
+        """Reads a tensor now, so that a bad one is not found after hours of work."""
+        tensor = self.source.parameter(name, shape)
+        if not all(extreme.isfinite() for extreme in tensor.aminmax()):
+            raise ValueError(f"{self.folder}: {name} holds NaN or Inf")
+        return tensor.nbytes
 
     def fingerprint(self) -> str:
         files = [self.folder / "config.json", *sorted(set(self.source.tensors.files.values()))]

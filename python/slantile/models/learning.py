@@ -1,4 +1,4 @@
-"""FlatQuant's training (arXiv 2410.09426): one block's transforms and clipping, by gradient descent."""
+"""FlatQuant's training (arXiv 2410.09426) of one block's transforms and clipping."""
 
 import functools
 import math
@@ -18,6 +18,7 @@ _TOKENS_PER_STEP = 512
 _SURVEY_TOKENS = 2048
 _RATES = {"factors": 2e-2, "scale": 1e-2, "clips": 3e-2}
 _FIRST_CLIPS = {"int8": 0.995, "int4": 0.75, "mxfp4": 0.84}
+# How far the start neglects the tokens for the weights: fine 8-bit tokens need less care.
 _TOKEN_RIDGE = {"int8": 2.0, "int4": 0.6, "mxfp4": 0.6}
 
 
@@ -50,7 +51,7 @@ class _Student(nn.Module):
         self.left = nn.Parameter(torch.zeros_like(start.p1))
         self.right = nn.Parameter(torch.zeros_like(start.p2))
         self.scale = nn.Parameter(torch.zeros_like(start.scale))
-        first = functools.partial(layers.weight.new_full, requires_grad=False)
+        first = layers.weight.new_full
         self.token_clip = nn.Parameter(first((), _logit(_FIRST_CLIPS[scheme.activations])))
         self.weight_clip = nn.Parameter(
             first((len(layers.weight), 1, 1), _logit(_FIRST_CLIPS[scheme.weights]))
@@ -85,7 +86,7 @@ class _Student(nn.Module):
 
 
 def _survey(block: Block, rows: Tensor, generator: torch.Generator) -> list[tuple[Tensor, Tensor]]:
-    """Each site's tokens and weights, both scaled by how much the block's output depends on them."""
+    """Each site's tokens and weights, scaled by how much the block's output depends on them."""
     seen = []
 
     def recording(layers: Affine, tokens: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ RANGES = {"int4": (-8.0, 7.0), "int8": (-128.0, 127.0), "mxfp4": (-6.0, 6.0)}
 
 
 def _power_of_two_below(x: Tensor) -> Tensor:
-    return (x.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+    return x.view(torch.int32).bitwise_and(_EXPONENT_BITS).view(torch.float32)
 
 
 def nearest(z: Tensor, format: str) -> Tensor:

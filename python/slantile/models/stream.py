@@ -1,6 +1,7 @@
 """The calibration tokens on their way through the exact and the quantised model, block by block."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ _DAMPING_WHEN_SQUARE = 3.0
 _Batch = tuple[Tensor, Tensor, Tensor | None]
 
 
-def _token_options(format: str, clip: float) -> dict[str, float]:
+def _token_options(format: str, clip: float) -> dict[str, Any]:
     if format == "mxfp4":
         return {"dst_max": float(torch.tensor(min(6 / clip, 12.0)))}
     return {"clip_ratio": float(torch.tensor(clip))}

@@ -73,7 +73,7 @@ def sample(
     generator: torch.Generator,
     on_tokens: Callable[[int], None],
 ) -> Tensor:
-    """[count, length] tokens that the model writes at temperature 1, each row from a random start."""
+    """[count, length] tokens that the model writes at temperature 1, each from a random start."""
     attention = model.model.layers[0].self_attn
     cached = 2 * 4 * attention.k_proj.out_features * model.config.num_hidden_layers * length
     batch = max(1, min(_LARGEST_BATCH, _CACHE_BYTES // cached))

@@ -1,4 +1,4 @@
-"""Where a checkpoint is built: DIR.partial, which outlives an interruption, and then becomes DIR."""
+"""Where a checkpoint is built: DIR.partial, which outlives an interruption."""
 
 import contextlib
 import fcntl
@@ -42,7 +42,7 @@ def _sync(folder: Path) -> None:
 
 
 class Workspace:
-    """`draft` is the checkpoint so far. Beside it lie the job, its tokens and a note of each file."""
+    """`draft` is the checkpoint so far. Beside it lie the job, its tokens and notes on blocks."""
 
     def __init__(self, output: Path) -> None:
         self.output = Path(os.path.realpath(output))

@@ -1,0 +1,300 @@
+"""Quantising, saving and loading."""
+
+import copy
+import errno
+import json
+import resource
+import shutil
+import signal
+import types
+
+import pytest
+from tiny_models import (
+    TEXT,
+    TOKENS,
+    build,
+    contents,
+    distance,
+    edit_json,
+    logits,
+    quantize,
+    save,
+    torch,
+)
+
+from slantile import _core, models
+from slantile.models import evaluation, text
+from slantile.torch import FlatQuantLinear
+
+safetensors = pytest.importorskip("safetensors.torch")
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return save(build(), tmp_path_factory.mktemp("source"))
+
+
+@pytest.fixture(scope="module")
+def finished(source, tmp_path_factory):
+    return quantize(source, tmp_path_factory.mktemp("finished") / "out")
+
+
+@pytest.fixture
+def damaged(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")
+
+
+def tensors_of(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.safetensors")}
+
+
+def stop_after_first_block(progress):
+    if progress.error is not None:
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "scheme"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}, "w4a8"),
+        ("mistral", {"sliding_window": 16}, "w4a4"),
+        ("qwen2", {"tie_word_embeddings": True}, "mxfp4"),
+        ("qwen3", {"head_dim": 16}, "w4a8"),
+    ],
+)
+def test_each_architecture_stays_close_with_every_layer_quantised(kind, fields, scheme, tmp_path):
+    original = build(kind, **fields)
+    source = save(original, tmp_path / "source")
+    assert distance(logits(models.load(source)), logits(original)) < 1e-5
+    model = models.load(quantize(source, tmp_path / "out", scheme=scheme, samples=64))
+    plain = quantize(
+        source, tmp_path / "plain", scheme=scheme, transform="none", rounding="nearest"
+    )
+
+    assert type(model) is type(original)
+    assert sum(isinstance(module, FlatQuantLinear) for module in model.modules()) == 14
+    assert all(p.ndim == 1 for p in model.model.layers.parameters())
+    assert model.lm_head.weight.dtype == torch.bfloat16
+    error = distance(logits(model), logits(original))
+    assert error < min(0.2, 0.9 * distance(logits(models.load(plain)), logits(original)))
+    simulated = models.load(tmp_path / "out", simulate=True)
+    assert distance(logits(simulated), logits(model)) < 0.1 * error
+
+
+def test_the_loaded_model_is_the_one_that_calibration_measured(source, finished):
+    tokens = text.sequences(TEXT, source / "text", models.load_tokenizer(source), 8, 32)
+    exact, got = (
+        model(tokens, output_hidden_states=True).hidden_states[1]
+        for model in (build(), models.load(finished))
+    )
+    error = ((got - exact).square().sum(-1) / exact.square().sum(-1)).mean().sqrt()
+    recorded = json.loads((finished / "slantile.json").read_text())["about"]["errors"][0]
+    assert float(error) == pytest.approx(recorded, rel=2e-3)
+
+
+def test_a_shared_input_is_transformed_once(finished, monkeypatch):
+    model, calls, flat_quant = models.load(finished), [], _core.flat_quant
+    monkeypatch.setattr(_core, "flat_quant", lambda *a, **k: calls.append(1) or flat_quant(*a, **k))
+    shared = logits(model)
+    assert len(calls) == 2 * 4
+    for module in model.modules():
+        module._forward_pre_hooks.clear()
+    assert torch.equal(logits(model), shared)
+    assert len(calls) == 2 * 4 + 2 * 7
+
+
+def test_a_loaded_model_copies_compiles_and_runs_in_16_bits(finished, tmp_path):
+    model = models.load(finished)
+    expected = logits(model)
+    assert torch.equal(logits(copy.deepcopy(model)), expected)
+    assert distance(model(TOKENS).logits, expected) < 1e-6  # with gradients enabled
+    assert distance(logits(models.load(finished, dtype=torch.bfloat16)), expected) < 0.05
+    mlp, x = model.model.layers[0].mlp, torch.randn(5, 48)
+    assert torch.equal(torch.compile(mlp, backend="eager", fullgraph=True)(x), mlp(x))
+    with pytest.raises(ValueError, match="copy its folder"):
+        model.save_pretrained(tmp_path)
+
+
+def test_an_interrupted_run_resumes_to_the_same_bits(source, finished, tmp_path):
+    """The second block then follows a loaded first one, so saving and loading changed nothing."""
+    output, seen = tmp_path / "out", []
+    with pytest.raises(KeyboardInterrupt):
+        quantize(source, output, stop_after_first_block)
+    assert not output.exists()
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=r"unfinished run with another scheme \(w4a8\)"):
+        quantize(source, output, scheme="w4a4")
+    with pytest.raises(ValueError, match="unfinished, or cut short"):
+        models.load(tmp_path / "out.partial" / "model")
+    assert contents(tmp_path) == before
+
+    quantize(source, output, seen.append)
+    assert [p.done for p in seen if p.error is not None] == [2]
+    assert tensors_of(output) == tensors_of(finished)
+    assert list(tmp_path.iterdir()) == [output]
+
+
+def test_two_runs_cannot_share_a_folder(source, tmp_path):
+    def start_another(_):
+        with pytest.raises(ValueError, match="in use by another run"):
+            quantize(source, tmp_path / "out")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        quantize(source, tmp_path / "out", start_another)
+
+
+def test_shards_types_and_windows_text_change_nothing(finished, tmp_path):
+    source = save(build(), tmp_path / "source", torch.float32, max_shard_size="40KB")
+    assert len(list(source.glob("model-*.safetensors"))) > 2
+    (source / "text").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    output = quantize(source, tmp_path / "out")
+    assert (
+        tensors_of(output)["block-001.safetensors"] == tensors_of(finished)["block-001.safetensors"]
+    )
+    assert torch.equal(logits(models.load(output)), logits(models.load(finished)))
+
+
+def test_without_text_the_model_writes_its_own_repeatably(source, tmp_path):
+    seen, settings = [], models.Settings(samples=3, length=16, steps=1)
+    with torch.inference_mode():
+        about = models.quantize(source, tmp_path / "a", settings, report=seen.append)
+    models.quantize(source, tmp_path / "b", settings)
+    assert about["tokens"] == 48
+    assert seen[0].phase == "sampling"
+    assert tensors_of(tmp_path / "a") == tensors_of(tmp_path / "b")
+
+
+def test_zero_layers_and_tokens_stay_finite(tmp_path):
+    original = build()
+    original.model.embed_tokens.weight[::3] = 0
+    for name in ("self_attn.o_proj", "mlp.down_proj"):
+        original.model.layers[0].get_submodule(name).weight.zero_()
+    original.model.layers[1].input_layernorm.weight[:5] = 0
+    model = models.load(quantize(save(original, tmp_path / "source"), tmp_path / "out"))
+    assert distance(logits(model), logits(original)) < 0.2
+
+
+def test_only_a_checkpoint_is_replaced_and_only_by_force(source, damaged, tmp_path):
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=r"exists; .* --force"):
+        quantize(source, damaged)
+    with pytest.raises(ValueError, match="no part of a checkpoint"):
+        quantize(source, source, force=True)
+    assert contents(tmp_path) == before
+    (damaged / "notes.md").touch()
+    with pytest.raises(ValueError, match=r"holds notes\.md"):
+        quantize(source, damaged, force=True)
+    (damaged / "notes.md").unlink()
+    quantize(source, damaged, force=True, scheme="w4a4")
+    assert models.load(damaged).model.layers[0].mlp.up_proj.format == "int4"
+
+    (tmp_path / "new.partial").mkdir()
+    (tmp_path / "new.partial" / "mine").touch()
+    with pytest.raises(ValueError, match="holds something else"):
+        quantize(source, tmp_path / "new")
+
+
+def test_a_full_disk_keeps_the_finished_blocks(source, finished, tmp_path, monkeypatch):
+    output, limits = tmp_path / "out", resource.getrlimit(resource.RLIMIT_FSIZE)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1000))
+        with pytest.raises(OSError, match="1000 are free") as refusal:
+            quantize(source, output)
+    assert refusal.value.errno == errno.ENOSPC
+
+    def fill_the_disk(progress):
+        if progress.error is not None:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    try:
+        with pytest.raises(OSError, match=r"block-001\.safetensors could not be written"):
+            quantize(source, output, fill_the_disk)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert not output.exists()
+    assert set(tensors_of(tmp_path / "out.partial/model")) == {
+        "outer.safetensors",
+        "block-000.safetensors",
+    }
+    assert tensors_of(quantize(source, output)) == tensors_of(finished)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("slantile.json", lambda m: m.update(version=2), "version 2, .* upgrade slantile"),
+        ("slantile.json", lambda m: m.update(format="gguf"), "format 'gguf'"),
+        ("slantile.json", lambda m: m.pop("groups"), "groups is None"),
+        ("slantile.json", lambda m: m["groups"].pop(), r"no tensor .*down_proj\.weight"),
+        ("slantile.json", lambda m: m["files"].update({"../x": {}}), "in its own folder"),
+        ("slantile.json", lambda m: m["groups"][0].update(activations="fp8"), "'fp8'"),
+        ("slantile.json", lambda m: m["groups"][0].update(clip_ratio=2), "q_proj: clip_ratio"),
+        (
+            "slantile.json",
+            lambda m: m["groups"][0]["layers"].extend(m["groups"][1]["layers"]),
+            "do not share an input",
+        ),
+        ("config.json", lambda c: c.update(intermediate_size=80), r"config.json calls for \[80"),
+        ("config.json", lambda c: c.update(num_hidden_layers=10**9), "are of 2 blocks"),
+        ("config.json", lambda c: c.update(hidden_size="wide"), "does not describe a model"),
+        ("config.json", lambda c: c.update(model_type="gpt2"), "'gpt2' is not supported"),
+    ],
+)
+def test_a_mismatched_checkpoint_is_refused(damaged, file, change, message):
+    edit_json(damaged / file, change)
+    with pytest.raises(ValueError, match=message):
+        models.load(damaged)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("block-001.safetensors", lambda data: data[:-1], "cut short"),
+        (
+            "outer.safetensors",
+            lambda data: data[:-1] + bytes([data[-1] ^ 1]),
+            "damaged or from another",
+        ),
+        ("slantile.json", lambda data: data[:200], "not valid JSON"),
+    ],
+)
+def test_a_damaged_file_is_named(damaged, file, change, message):
+    (damaged / file).write_bytes(change((damaged / file).read_bytes()))
+    with pytest.raises(ValueError, match=f"{file} is {message}"):
+        models.load(damaged)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.update({"model.norm.bias": torch.ones(48)}), "config.json has no place"),
+        (lambda t: t.pop("model.layers.1.mlp.up_proj.weight"), "has no tensor"),
+        (lambda t: t["model.layers.0.mlp.up_proj.weight"][0].fill_(torch.nan), "holds NaN or Inf"),
+    ],
+)
+def test_a_broken_source_is_refused(source, tmp_path, change, message):
+    path = shutil.copytree(source, tmp_path / "source") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in safetensors.load_file(path).items()}
+    change(tensors)
+    safetensors.save_file(tensors, path)
+    with pytest.raises(ValueError, match=message):
+        quantize(path.parent, tmp_path / "out")
+    assert [entry.name for entry in tmp_path.iterdir()] == ["source"]
+
+
+def test_sequences_are_spread_over_the_text_and_special_tokens_stay_text(source):
+    tokenizer = models.load_tokenizer(source)
+    long = "".join(letter * 5000 for letter in "abcd")
+    rows = text.sequences(long, source, tokenizer, 4, 16)
+    assert [tokenizer.decode(row) for row in rows] == [letter * 16 for letter in "abcd"]
+    rows = text.sequences("<end>" * 4, source, tokenizer, 4, 32)
+    assert rows.shape == (1, 20)
+
+
+def test_perplexity_is_that_of_transformers():
+    model = build()
+    expected = float(model(TOKENS, labels=TOKENS).loss.exp())
+    assert evaluation.perplexity(model, TOKENS) == pytest.approx(expected, rel=1e-5)

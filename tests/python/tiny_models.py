@@ -1,0 +1,76 @@
+"""Small random language models on disk, with a tokenizer of single bytes."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+import tokenizers  # noqa: E402
+
+from slantile import models  # noqa: E402
+
+TEXT = "".join(f"Line {n} says that {n} times {n % 7} is {n * (n % 7)}, café.\n" for n in range(90))
+TOKENS = torch.randint(256, (3, 24), generator=torch.Generator().manual_seed(0))
+SHORT = {"samples": 8, "length": 32, "steps": 2}
+
+
+def build(kind="llama", **fields):
+    """Its norms have outliers, as trained models do. Sizes are odd, and no multiples of 32."""
+    sizes = {"hidden_size": 48, "intermediate_size": 75, "num_hidden_layers": 2, "vocab_size": 260}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128}
+    config = transformers.AutoConfig.for_model(kind, **sizes | {"head_dim": 12} | fields)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                parameter.copy_((torch.randn_like(parameter) * 0.7).exp() / 2)
+            else:
+                parameter.normal_(std=1.0 if "embed" in name else 0.8 / parameter.shape[-1] ** 0.5)
+            parameter.copy_(parameter.bfloat16())
+    return model.eval().requires_grad_(False)
+
+
+def save(model, folder, dtype=torch.bfloat16, **options):
+    weights = {name: tensor.to(dtype) for name, tensor in model.state_dict().items()}
+    if model.config.tie_word_embeddings:
+        del weights["lm_head.weight"]
+    model.save_pretrained(folder, state_dict=weights, **options)
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    bytewise = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
+    )
+    bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bytewise.decoder = tokenizers.decoders.ByteLevel()
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, eos_token="<end>")
+    wrapped.save_pretrained(folder)
+    (Path(folder) / "text").write_text(TEXT, encoding="utf-8")
+    return Path(folder)
+
+
+def quantize(source, output, report=lambda _: None, force=False, **settings):
+    settings = models.Settings(**SHORT | settings)
+    models.quantize(source, output, settings, text=source / "text", report=report, force=force)
+    return output
+
+
+def logits(model, tokens=TOKENS):
+    with torch.no_grad():
+        return model(tokens).logits.float()
+
+
+def distance(result, exact):
+    return float((result - exact).norm() / exact.norm())
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.is_file() and p.read_bytes() for p in Path(folder).rglob("*")}
+
+
+def edit_json(path, change):
+    value = json.loads(path.read_text())
+    change(value)
+    path.write_text(json.dumps(value))
