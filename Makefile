@@ -1,6 +1,6 @@
 # make run        install into .venv and run a short benchmark
 # make test       all suites; the slow ones run a seeded subset
-# make test-full  all suites at larger scales, and also clang and AArch64
+# make test-full  all suites at larger scales, and also clang and Bochs 3
 # make test-gpu   the CUDA back end on a GPU, offline, into one report (docs/cuda.md)
 # make dist       an sdist, and a wheel built from it, in build/dist
 # make fuzz       libFuzzer on the tuning cache and on the C ABI
@@ -17,6 +17,7 @@ SANITIZER_SCALE ?= 0.25
 TWIN_SCALE ?= 0.1
 QEMU_SCALE ?= 0.1
 BOCHS_SCALE ?= 0.1
+MODEL_SCALE ?= 0.2
 FUZZ_SECONDS ?= 600
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
@@ -40,9 +41,9 @@ endif
 
 .PHONY: run dist test test-full lint fuzz clean configure release static sanitized \
   test-native test-python test-sanitizers test-threads test-wheel test-sdist test-git \
-  test-symbols test-nehalem test-haswell test-bochs \
+  test-symbols test-nehalem test-haswell test-bochs test-bochs3 test-model \
   test-cuda test-cuda-build test-cuda-twin test-cuda-python test-gpu \
-  test-clang test-aarch64 lint-format lint-python lint-tidy
+  test-clang test-aarch64 lint-format lint-python lint-tidy lint-aarch64
 
 run: .venv/installed
 	.venv/bin/slantile bench
@@ -50,10 +51,11 @@ run: .venv/installed
 # Jobs start in this order, so the longest come first.
 test: test-python test-native test-wheel test-sanitizers test-threads
 ifeq ($(shell uname -sm),Linux x86_64)
-test: test-bochs test-cuda test-nehalem test-haswell test-symbols
+test: test-aarch64 test-bochs test-cuda test-model test-nehalem test-haswell test-symbols
+test-full: test-bochs3
 else
 test:
-	@echo "SKIPPED the emulated x86-64 runs and the CUDA twin: they need an x86-64 Linux host"
+	@echo "SKIPPED the emulated runs, the model and the CUDA twin: they need an x86-64 Linux host"
 endif
 
 test-full: NATIVE_SCALE = 5
@@ -61,11 +63,12 @@ test-full: TWIN_SCALE = 1
 test-full: SANITIZER_SCALE = 0.99
 test-full: QEMU_SCALE = 0.99
 test-full: BOCHS_SCALE = 0.99
+test-full: MODEL_SCALE = 3
 test-full: FUZZ_SECONDS = 60
 test-full: export SLANTILE_TEST_FULL = 1
-test-full: test test-clang test-aarch64 test-sdist test-git fuzz
+test-full: test test-clang test-sdist test-git fuzz
 
-lint: lint-format lint-python lint-tidy
+lint: lint-format lint-python lint-tidy lint-aarch64
 
 clean:
 	rm -rf build .venv python/slantile/*.so
@@ -265,16 +268,32 @@ test-bochs: static
 	  SLANTILE_TEST_ISAS=$(BOCHS_ISAS) OMP_WAIT_POLICY=passive \
 	  $(PYTHON) tests/emulated/bochs.py --timeout 3600 build/release/$(emulated))
 
+# The guest cannot switch between threads that use AMX, so one thread does every worker's part.
+bochs3 = SLANTILE_TEST_SCALE=0.1 SLANTILE_TEST_ISAS=$(2) OMP_THREAD_LIMIT=1 $(PYTHON) tests/emulated/bochs.py \
+  --timeout 3600 --cpu $(1) build/release/$(emulated):Threads.*:TensorParallel.*
+test-bochs3: static
+	$(call with,googletest bochs-bin cpio lz4 zstd apt-get,$(call bochs3,arrow_lake,avx_vnni) && \
+	  $(call bochs3,sapphire_rapids,$(native_bf16)))
+
+native_bf16 := avx512_bf16,amx
+modelled := avx_vnni,$(native_bf16)
+test-model: release
+	$(call with,googletest,$(PYTHON) tests/model/check_code.py build/release && \
+	  $(call ninja,release,slantile_model_tests) && SLANTILE_TEST_SCALE=$(MODEL_SCALE) \
+	  SLANTILE_TEST_ISAS=$(modelled) build/release/tests/model/slantile_model_tests $(brief))
+
 test-clang: $(environment)
 	$(call with,googletest clang++,$(call cmake,clang,-DCMAKE_CXX_COMPILER=clang++) && \
 	  $(call ninja,clang) && build/clang/$(tests) $(brief))
 
 aarch64 := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DSLANTILE_GTEST_SOURCE=/usr/src/googletest/googletest
-test-aarch64: $(environment)
+aarch64 += -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1 \
+  -DCMAKE_PROJECT_INCLUDE=$(CURDIR)/tests/emulated/quick_build.cmake
+test-aarch64: release
 	$(call with,googletest aarch64-linux-gnu-g++ qemu-aarch64,$(call cmake,aarch64,$(aarch64)) && \
-	  $(call ninja,aarch64,slantile_tests_static) && SLANTILE_TEST_SCALE=0.25 \
-	  OMP_WAIT_POLICY=passive qemu-aarch64 build/aarch64/$(emulated))
+	  $(call ninja,aarch64,slantile_tests_static) && SLANTILE_TEST_SCALE=$(QEMU_SCALE) \
+	  tests/emulated/aarch64.sh build/aarch64/$(tests)_static build/release/$(tests))
 
 # ---- Lint
 
@@ -291,14 +310,21 @@ lint-python: $(packages)
 
 # The twin compiles the other kernels as C++, which clang-tidy can read.
 nvcc_only := %/hopper.cu %/runtime.cu %/layouts_check.cu
+aarch64_only := $(wildcard src/cpu/isa/neon*.cpp)
 # It cannot read g++'s precompiled headers, so it has a folder of its own, where nothing is built.
 tidy := clang-tidy --quiet --extra-arg=-fno-caret-diagnostics
 lint-tidy: $(environment)
 	$(call with,googletest clang-tidy,$(call cmake,tidy,$(everything) -DSLANTILE_PCH=OFF) && \
-	  printf '%s\n' $(filter-out $(nvcc_only),$(filter %.cpp %.cu,$(code))) | \
+	  printf '%s\n' $(filter-out $(nvcc_only) $(aarch64_only),$(filter %.cpp %.cu,$(code))) | \
 	  xargs -P$(JOBS) -n1 $(tidy) -p build/tidy)
 	$(call with,clang-tidy mpicc,$(tidy) $(filter %.c,$(code)) -- -std=c99 -Iinclude \
 	  $(addprefix -isystem,$(shell mpicc --showme:incdirs 2>/dev/null)))
+
+# With the files that have a branch for it. The cross compiler brings the headers.
+lint-aarch64:
+	$(call with,clang-tidy aarch64-linux-gnu-g++,$(tidy) $(aarch64_only) src/cpu/processor.cpp src/cpu/parallel.cpp \
+	  -- --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+i8mm -std=c++20 -Iinclude -Isrc \
+	  -Wall -Wextra -Wno-missing-field-initializers)
 
 # ---- Order
 
@@ -307,6 +333,6 @@ lint-tidy: $(environment)
 # can use any number of cores, and fills the end.
 ifneq ($(filter test test-full,$(MAKECMDGOALS)),)
 sanitized $(packages): | configure
-test-threads test-aarch64 test-clang fuzz lint-python: | release
+test-threads test-clang fuzz lint-python: | release
 lint-tidy: | static
 endif

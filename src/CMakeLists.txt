@@ -13,6 +13,7 @@ add_library(slantile STATIC
   cpu/isa/portable.cpp
   cpu/isa/portable_quant.cpp
   cpu/machine.cpp
+  cpu/pair_product.cpp
   cpu/parallel.cpp
   cpu/planner.cpp
   cpu/processor.cpp
@@ -63,6 +64,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   slantile_isa(cpu/isa/avx_vnni_quant.cpp ${avx2} -mavxvnni)
   slantile_isa(cpu/isa/avx512_quant.cpp ${avx512})
   slantile_isa(cpu/isa/avx512_vnni_quant.cpp ${avx512} -mavx512vnni)
+  slantile_isa(cpu/isa/avx512_bf16.cpp ${avx512} -mavx512bf16)
+  slantile_isa(cpu/isa/amx.cpp ${avx512} -mavx512bf16)
+  slantile_isa(cpu/isa/amx_quant.cpp ${avx512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
   # g++ would hoist a tile's loads before it gives out registers, and then spill the sums.
   set(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)

@@ -11,7 +11,10 @@ namespace slantile {
 /// FLOP/s of f32 FMAs that touch only registers, over about `seconds` (at most 60).
 double measure_fma_rate(double seconds);
 
-/// The same for operations on 8-bit integers: vpdpbusd with VNNI, else vpmaddubsw and vpaddw.
+/// The same for products of bf16 values: native ones if the instruction set has them, else FMAs.
+double measure_bf16_rate(double seconds);
+
+/// The same for 8-bit integers, with the instructions that `quant_matmul` uses for many rows.
 double measure_int8_rate(double seconds);
 
 /// Owns a buffer that should be far larger than the caches.

@@ -96,8 +96,8 @@ class CodeProduct final : public Product {
         bias_(bias) {}
 
   [[nodiscard]] KernelShape shape() const override {
-    return {table_.tile_rows, table_.panel_cols, table_.stream_rows,
-            kCodeBlock,       sizeof(CodeRow),   kCodeColBytes};
+    return {table_.tile_rows, table_.panel_cols, table_.stream_rows, kCodeBlock,
+            sizeof(CodeRow),  kCodeColBytes,     table_.speedup};
   }
 
   [[nodiscard]] ConstMatrix b_of(const Segment& /*segment*/) const override { return w_.words; }

@@ -53,7 +53,8 @@ const Isa* best_within(unsigned allowed, std::string_view named) {
   const std::span<const Isa> isas = isas_here();
   return &*std::find_if(isas.rbegin(), isas.rend(), [&](const Isa& isa) {
     const unsigned beyond = abilities_of("a set", isa.name) & (~allowed | kOnlyByName);
-    return isa.name == named || beyond == 0;
+    if (isa.name != named && beyond != 0) return false;
+    return isa.ask_permission == nullptr || isa.ask_permission();
   });
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpu/kernel_table.hpp"
+#include "cpu/pair_table.hpp"
 #include "cpu/quant_table.hpp"
 
 namespace slantile::cpu {
@@ -15,6 +16,14 @@ struct Isa {
   const KernelTable* kernels;
   const EncodeKernels* encode;
   const QuantKernels* quant;
+  const PairKernels* pairs = nullptr;
+  /// Asks the operating system for the use of the set's registers, if they need that.
+  bool (*ask_permission)() = nullptr;
+
+  /// Null where products of this type are FMAs.
+  [[nodiscard]] const PairKernels* pairs_for(DType dtype) const {
+    return dtype == DType::bf16 ? pairs : nullptr;
+  }
 };
 
 /// The sets that this build can run on this processor, the best last. The first is `portable`.

@@ -24,6 +24,7 @@ struct KernelShape {
   int64_t block_depth;  ///< K is packed and multiplied this much at a time
   int64_t a_row_bytes;  ///< of one packed row, for one block of K
   int64_t b_col_bytes;  ///< of one packed column, for one block of K
+  double speedup = 1;   ///< steps of K that a vector of sums takes in the time of one FMA
 };
 
 /// Where a part of `b` starts in the whole.

@@ -52,7 +52,9 @@ FlatPlan plan_flat(const FlatProblem& problem, const Isa& isa, int64_t threads) 
         std::min(std::max<int64_t>(kRowsPerPass / m, 2), ceil_div(tokens, threads));
   }
   plan.threads = std::min(threads, ceil_div(tokens, plan.tokens_per_pass) * plan.threads_per_token);
-  plan.scratch_bytes = flat_scratch_bytes(problem, plan);
+  // The problem has no type, so this is the most that any needs.
+  plan.scratch_bytes =
+      std::max(flat_scratch_bytes(problem, plan), flat_scratch_bytes(problem, plan, isa.pairs));
   return plan;
 }
 

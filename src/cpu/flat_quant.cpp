@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "cpu/encoder.hpp"
+#include "cpu/pair_product.hpp"
 #include "cpu/parallel.hpp"
 
 namespace slantile::cpu {
@@ -23,25 +24,34 @@ struct alignas(kCacheLine) WorkerState {
   std::atomic<int64_t> parts_done{0};  ///< of the shared token that has this worker's number
 };
 
-/// Where the f32 matrices lie in a worker's scratch, in elements.
+/// Rows that the right operand of a product takes.
+int64_t packed_depth(const PairKernels* pairs, int64_t depth) {
+  return pairs != nullptr ? pair_depth(*pairs, depth) : depth;
+}
+
+/// Where the matrices, of f32 values or of bf16 pairs, lie in a worker's scratch, in elements.
 struct FlatLayout {
-  FlatLayout(const FlatProblem& problem, const FlatPlan& plan)
+  FlatLayout(const FlatProblem& problem, const FlatPlan& plan, const PairKernels* pairs)
       : m_stride(stride_for(problem.m)),
         n_stride(stride_for(problem.n)),
         t_stride(stride_for(plan.strip_cols)),
+        x_rows(problem.has_p2 ? problem.m : packed_depth(pairs, problem.m)),
         p2(p1 + problem.m * m_stride),
-        x(p2 + (problem.has_p2 ? problem.n * n_stride : 0)),
-        t(x + plan.tokens_per_pass * problem.m * n_stride + kLineFloats),
-        z(t + (problem.has_p2 ? plan.tokens_per_pass * problem.m * t_stride : 0)),
+        x(p2 + (problem.has_p2 ? packed_depth(pairs, problem.n) * n_stride : 0)),
+        t(x + plan.tokens_per_pass * x_rows * n_stride + kLineFloats),
+        t_pairs(t + (problem.has_p2 ? plan.tokens_per_pass * problem.m * t_stride : 0)),
+        z(t_pairs + (pairs != nullptr ? pair_depth(*pairs, problem.m) * t_stride : 0)),
         bytes(z * kFloatBytes + Encoder::space_bytes(problem.m * problem.n)) {}
 
   int64_t m_stride;
   int64_t n_stride;
   int64_t t_stride;
+  int64_t x_rows;
   int64_t p1 = sizeof(WorkerState) / kFloatBytes;
   int64_t p2;
   int64_t x;
   int64_t t;
+  int64_t t_pairs;
   int64_t z;
   int64_t bytes;
 };
@@ -52,10 +62,11 @@ class FlatRun {
           const FlatPlan& plan)
       : gemm_(isa.kernels->gemm),
         kernels_(*isa.encode),
+        pairs_(isa.pairs_for(operands.p1.dtype)),
         operands_(operands),
         problem_(problem),
         plan_(plan),
-        at_(problem, plan),
+        at_(problem, plan, pairs_),
         encoder_(kernels_, operands.out, operands.options),
         scratch_(plan.threads, at_.bytes) {
     for (int64_t worker = 0; worker < plan.threads; ++worker) new (scratch_.of(worker)) WorkerState;
@@ -91,7 +102,7 @@ class FlatRun {
         times_p2(worker, 1, cols);
         p1_times(worker, 0, cols, z);
       }
-      if (++state(token).parts_done == parts) encoder_.encode_row(z, token);
+      if (++state(token).parts_done == parts) encode(z, token);
     });
   }
 
@@ -115,16 +126,42 @@ class FlatRun {
       times_p2(worker, tokens.size(), cols);
       for (int64_t slot = 0; slot < tokens.size(); ++slot) {
         p1_times(worker, slot, cols, z);
-        if (cols.end == problem_.n) encoder_.encode_row(z, tokens.begin + slot);
+        if (cols.end == problem_.n) encode(z, tokens.begin + slot);
       }
     }
+  }
+
+  void pack_left(const ConstMatrix& from, float* to, int64_t stride) const {
+    if (pairs_ == nullptr) return widen_rows(gemm_, from, to, stride);
+    pairs_->pair_cols(from, to, stride);
+  }
+
+  void pack_right(const ConstMatrix& from, float* to, int64_t stride) const {
+    if (pairs_ == nullptr) return widen_rows(gemm_, from, to, stride);
+    pairs_->pair_rows(from, {to, stride, kPairPanel});
+    pad_pair_rows(*pairs_, from.rows, from.cols, {to, stride, kPairPanel});
+  }
+
+  void multiply(FactorProduct product) const {
+    if (pairs_ == nullptr) return kernels_.multiply(product);
+    product.depth = pair_depth(*pairs_, product.depth);
+    product.precision = DType::f32;
+    pairs_->multiply_factor(product);
+  }
+
+  void encode(float* z, int64_t token) const {
+    // A flushed sum can be -0, to which `matmul` would add its bias of +0. MXFP4 keeps that sign.
+    if (pairs_ != nullptr && operands_.out.format == QuantFormat::mxfp4) {
+      kernels_.scale(1, z, operands_.out.cols, z);
+    }
+    encoder_.encode_row(z, token);
   }
 
   void load(int64_t worker, Range tokens) const {
     float* own = memory(worker);
     if (!std::exchange(state(worker).has_factors, true)) {
-      widen_rows(gemm_, operands_.p1, own + at_.p1, at_.m_stride);
-      if (problem_.has_p2) widen_rows(gemm_, operands_.p2, own + at_.p2, at_.n_stride);
+      pack_left(operands_.p1, own + at_.p1, at_.m_stride);
+      if (problem_.has_p2) pack_right(operands_.p2, own + at_.p2, at_.n_stride);
     }
     for (int64_t slot = 0; slot < tokens.size(); ++slot) {
       ConstMatrix token = operands_.x[tokens.begin + slot];
@@ -132,38 +169,46 @@ class FlatRun {
         token.cols *= token.rows;
         token.row_stride *= std::exchange(token.rows, 1);
       }
-      widen_rows(gemm_, token, own + at_.x + slot * problem_.m * x_stride_, x_stride_);
+      float* to = own + at_.x + slot * at_.x_rows * x_stride_;
+      problem_.has_p2 ? pack_left(token, to, x_stride_) : pack_right(token, to, x_stride_);
     }
   }
 
   void times_p2(int64_t worker, int64_t tokens, Range cols) const {
     if (!problem_.has_p2) return;
     float* own = memory(worker);
-    kernels_.multiply({own + at_.x, x_stride_, own + at_.p2 + cols.begin, at_.n_stride, own + at_.t,
-                       at_.t_stride, tokens * problem_.m, cols.size(), problem_.n,
-                       operands_.p1.dtype, true});
+    multiply({own + at_.x, x_stride_, own + at_.p2 + cols.begin, at_.n_stride, own + at_.t,
+              at_.t_stride, tokens * problem_.m, cols.size(), problem_.n, operands_.p1.dtype,
+              true});
   }
 
   void p1_times(int64_t worker, int64_t slot, Range cols, float* z) const {
-    const float* own = memory(worker);
+    float* own = memory(worker);
     const int64_t stride = problem_.has_p2 ? at_.t_stride : at_.n_stride;
     const float* t =
-        own + (problem_.has_p2 ? at_.t : at_.x + cols.begin) + slot * problem_.m * stride;
-    if (plan_.strategy == FlatStrategy::scalar)
-      return kernels_.scale(own[at_.p1], t, cols.size(), z);
-    kernels_.multiply({own + at_.p1, at_.m_stride, t, stride, z + cols.begin, problem_.n,
-                       problem_.m, cols.size(), problem_.m, DType::f32, false});
+        own + (problem_.has_p2 ? at_.t : at_.x + cols.begin) + slot * at_.x_rows * stride;
+    const bool scalar = plan_.strategy == FlatStrategy::scalar;
+    if (pairs_ != nullptr && problem_.has_p2) {
+      float* rounded = own + at_.t_pairs;
+      pairs_->round_rows(std::exchange(t, rounded), problem_.m, cols.size(), stride, rounded);
+      if (!scalar) pad_pair_rows(*pairs_, problem_.m, cols.size(), {rounded, stride, kPairPanel});
+    }
+    if (scalar)
+      return (pairs_ != nullptr ? pairs_->scale : kernels_.scale)(own[at_.p1], t, cols.size(), z);
+    multiply({own + at_.p1, at_.m_stride, t, stride, z + cols.begin, problem_.n, problem_.m,
+              cols.size(), problem_.m, DType::f32, false});
   }
 
   const GemmKernels& gemm_;
   const EncodeKernels& kernels_;
+  const PairKernels* pairs_;
   const FlatOperands& operands_;
   const FlatProblem& problem_;
   const FlatPlan& plan_;
   FlatLayout at_;
   /// Whether a token is widened as one long row, which is faster. Only as the left operand of a
   /// product can its rows do without padding.
-  bool dense_x_ = problem_.has_p2 && operands_.x.is_strided() &&
+  bool dense_x_ = pairs_ == nullptr && problem_.has_p2 && operands_.x.is_strided() &&
                   operands_.x.first().row_stride == problem_.n * operands_.x.first().col_stride;
   int64_t x_stride_ = dense_x_ ? problem_.n : at_.n_stride;
   Encoder encoder_;
@@ -172,8 +217,9 @@ class FlatRun {
 
 }  // namespace
 
-int64_t flat_scratch_bytes(const FlatProblem& problem, const FlatPlan& plan) {
-  return FlatLayout(problem, plan).bytes;
+int64_t flat_scratch_bytes(const FlatProblem& problem, const FlatPlan& plan,
+                           const PairKernels* pairs) {
+  return FlatLayout(problem, plan, pairs).bytes;
 }
 
 void flat_quant(const Isa& isa, const FlatOperands& operands, const FlatProblem& problem,

@@ -22,7 +22,9 @@ struct FlatOperands {
 
 FlatPlan plan_flat(const FlatProblem& problem, const Isa& isa, int64_t threads);
 
-int64_t flat_scratch_bytes(const FlatProblem& problem, const FlatPlan& plan);
+/// `pairs` is null for products by FMA.
+int64_t flat_scratch_bytes(const FlatProblem& problem, const FlatPlan& plan,
+                           const PairKernels* pairs = nullptr);
 
 /// The arguments have been checked.
 void flat_quant(const Isa& isa, const FlatOperands& operands, const FlatProblem& problem,

@@ -11,15 +11,6 @@ constexpr int64_t kFloatBytes = sizeof(float);
 /// The bias is widened this many elements at a time.
 constexpr int64_t kBiasPiece = 512;
 
-/// Calls `visit` with the parts of `range` that lie in one block each, or with all of it.
-template <class Visit>
-void for_each_plain_part(Range range, bool blocked, const Visit& visit) {
-  if (!blocked) return visit(range);
-  for (int64_t at = range.begin; at < range.end; at += kBlockWidth - at % kBlockWidth) {
-    visit(range.piece(at, kBlockWidth - at % kBlockWidth));
-  }
-}
-
 }  // namespace
 
 KernelShape float_kernel_shape(const GemmKernels& kernels) {
@@ -28,14 +19,8 @@ KernelShape float_kernel_shape(const GemmKernels& kernels) {
 }
 
 void FloatProduct::widen(const ConstMatrix& from, Range rows, Range cols, const Panels& to) const {
-  for_each_plain_part(rows, from.blocked == Blocked::rows, [&](Range r) {
-    for_each_plain_part(cols, from.blocked == Blocked::cols, [&](Range c) {
-      const int64_t col = c.begin - cols.begin;
-      Panels part = to;
-      part.data += (r.begin - rows.begin) * to.row_stride +
-                   col / kernels_.panel_cols * to.panel_stride + col % kernels_.panel_cols;
-      kernels_.widen(from.block(r.begin, c.begin, r.size(), c.size()), part);
-    });
+  for_each_plain_part(from, rows, cols, [&](const ConstMatrix& part, int64_t row, int64_t col) {
+    kernels_.widen(part, moved(to, kernels_.panel_cols, row, col));
   });
 }
 

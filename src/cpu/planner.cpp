@@ -161,7 +161,7 @@ class Planner {
   [[nodiscard]] double tile_cost(int64_t rows, int64_t cols) const {
     const auto height = static_cast<double>(rows);
     const auto width = static_cast<double>(cols);
-    const double lanes = static_cast<double>(shape_.panel_cols) / 2;
+    const double lanes = static_cast<double>(shape_.panel_cols) / 2 * shape_.speedup;
     const double row_start = rows <= shape_.stream_rows ? kStreamRowStartCost : kRowStartCost;
     const double each_k = height * width / lanes + kPackCost * (height + width) +
                           (problem_.b_layout == Layout::row ? row_start : 0.0);

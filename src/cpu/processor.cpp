@@ -3,6 +3,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -25,6 +27,26 @@ struct Leaf {
 
 bool has_bit(uint64_t bits, int bit) { return (bits >> bit & 1) != 0; }
 
+#if defined(__linux__)
+constexpr int kTileData = 18;  // among the states that XSAVE keeps
+
+bool system_keeps_tiles() {
+  constexpr int kGetSupportedStates = 0x1021;
+  uint64_t states = 0;
+  return syscall(SYS_arch_prctl, kGetSupportedStates, &states) == 0 && has_bit(states, kTileData);
+}
+
+// It is for all threads, and lasts. Since it raises the least size of a signal stack, it is asked
+// only when AMX is chosen, and is refused if some thread already has a smaller one.
+bool ask_for_tiles() {
+  constexpr int kRequestState = 0x1023;
+  return syscall(SYS_arch_prctl, kRequestState, kTileData) == 0;
+}
+#else
+bool system_keeps_tiles() { return false; }
+bool ask_for_tiles() { return false; }
+#endif
+
 // The compiler's tests include the operating system's support for the wide registers.
 void add_vector_sets(std::vector<Isa>& isas) {
   __builtin_cpu_init();
@@ -44,6 +66,14 @@ void add_vector_sets(std::vector<Isa>& isas) {
   isas.push_back({"avx512", &kAvx512Kernels, encode, &kAvx512QuantKernels});
   if (!__builtin_cpu_supports("avx512vnni")) return;
   isas.push_back({"avx512_vnni", &kAvx512Kernels, encode, &kVnniQuantKernels});
+  if (!has_bit(later, 5)) return;
+  isas.push_back({"avx512_bf16", &kAvx512Kernels, encode, &kVnniQuantKernels, &kAvx512PairKernels});
+
+  // AMX-BF16, AMX-TILE and AMX-INT8.
+  const unsigned amx = Leaf(7, 0).d;
+  if (!has_bit(amx, 22) || !has_bit(amx, 24) || !has_bit(amx, 25) || !system_keeps_tiles()) return;
+  isas.push_back(
+      {"amx", &kAvx512Kernels, encode, &kAmxQuantKernels, &kAmxPairKernels, ask_for_tiles});
 }
 
 #elif defined(__aarch64__)

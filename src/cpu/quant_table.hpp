@@ -105,6 +105,7 @@ struct QuantKernels {
   CodeKernels by_format[3];
   /// Multiplies bytes of `one` in registers, up to 2^13 `rounds`. Returns the sum of the products.
   double (*count_products)(int64_t rounds, int32_t one);
+  double speedup = 1;  ///< the rate of products, against that of vectors
 };
 
 }  // namespace slantile::cpu

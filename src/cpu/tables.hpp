@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernel_table.hpp"
+#include "cpu/pair_table.hpp"
 #include "cpu/quant_table.hpp"
 
 namespace slantile::cpu {
@@ -19,5 +20,9 @@ extern const QuantKernels kAvx2QuantKernels;
 extern const QuantKernels kAvxVnniQuantKernels;
 extern const QuantKernels kAvx512QuantKernels;
 extern const QuantKernels kVnniQuantKernels;
+extern const QuantKernels kAmxQuantKernels;
+
+extern const PairKernels kAvx512PairKernels;
+extern const PairKernels kAmxPairKernels;
 
 }  // namespace slantile::cpu

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <chrono>
 
 #include "base/buffer.hpp"
@@ -49,6 +50,14 @@ double measure_rate(double seconds, FunctionRef<double()> count) {
 double measure_fma_rate(double seconds) {
   const auto count_fmas = cpu::active_isa().kernels->ceiling.count_fmas;
   return measure_rate(seconds, [&] { return count_fmas(1 << 15, 1); });
+}
+
+double measure_bf16_rate(double seconds) {
+  const cpu::PairKernels* pairs = cpu::active_isa().pairs;
+  if (pairs == nullptr) return measure_fma_rate(seconds);
+  const auto two_ones = std::bit_cast<float>(0x3f803f80);
+  const int64_t rounds = (1 << 15) / pairs->step;
+  return measure_rate(seconds, [&] { return pairs->count_fmas(rounds, two_ones); });
 }
 
 double measure_int8_rate(double seconds) {

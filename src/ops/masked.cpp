@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "base/fail.hpp"
-#include "cpu/float_product.hpp"
+#include "cpu/pair_product.hpp"
 #include "cpu/parallel.hpp"
 #include "format/floats.hpp"
 #include "ops/planning.hpp"
@@ -44,8 +44,9 @@ void multiply_runs(Operator op, const cpu::FloatOperands& operands,
 
   const cpu::Isa& isa = cpu::active_isa();
   const Plan plan = plan_for(problem, isa, requested);
-  const cpu::FloatProduct product(isa.kernels->gemm, operands);
-  const auto run = [&](std::span<Segment> wave) { cpu::run_tiles(product, wave, plan); };
+  const auto run = [&](std::span<Segment> wave) {
+    cpu::run_matmul_tiles(isa, operands, wave, plan);
+  };
   Waves waves(runs, run);
   for_each_run([&](int64_t entry, Range valid, int64_t b_entry, int64_t cols, int64_t depth) {
     waves.add(entry, valid, b_entry, cols, is_zero(operands.alpha) ? 0 : depth);

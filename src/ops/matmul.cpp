@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "base/fail.hpp"
-#include "cpu/float_product.hpp"
+#include "cpu/pair_product.hpp"
 #include "cpu/planner.hpp"
 #include "format/floats.hpp"
 #include "ops/planning.hpp"
@@ -34,9 +34,11 @@ void multiply(const ConstBatch& a, const ConstBatch& b, const Batch& out,
 
   const cpu::Isa& isa = cpu::active_isa();
   const Plan plan = plan_for(problem, isa, options.plan);
-  const cpu::FloatProduct product(
-      isa.kernels->gemm, {a, b, out, options.bias, options.alpha, options.beta, transposed});
-  const auto run = [&](std::span<Segment> segments) { cpu::run_tiles(product, segments, plan); };
+  const cpu::FloatOperands operands{a,         b, out, options.bias, options.alpha, options.beta,
+                                    transposed};
+  const auto run = [&](std::span<Segment> segments) {
+    cpu::run_matmul_tiles(isa, operands, segments, plan);
+  };
   Waves waves(entries, run);
   for (int64_t entry = 0; entry < entries; ++entry) {
     waves.add(entry, {0, transposed ? n : m}, shares_b ? 0 : entry, transposed ? m : n, k);

@@ -6,8 +6,8 @@
 
 #include "base/environment.hpp"
 #include "base/per_thread.hpp"
-#include "cpu/float_product.hpp"
 #include "cpu/machine.hpp"
+#include "cpu/pair_product.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/planner.hpp"
 #include "ops/rehearsal.hpp"
@@ -29,7 +29,7 @@ struct Setting {
   bool operator==(const Setting&) const = default;
 
   [[nodiscard]] cpu::KernelShape shape() const {
-    return cpu::float_kernel_shape(isa->kernels->gemm);
+    return cpu::matmul_kernel_shape(*isa, problem.dtype);
   }
 };
 

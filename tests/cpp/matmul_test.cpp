@@ -141,6 +141,20 @@ TEST(Matmul, EveryFewRowWidth) {
   }
 }
 
+// The stream kernels stage a part of K at a time, and sweep a part of N.
+TEST(Matmul, FewRowsOverManyStagesAndStrips) {
+  Plan plan = plan_with(Kernel::stream);
+  plan.tile_m = 16;
+  plan.tile_n = 2048;
+  plan.block_k = 4096;
+  for (const Storage storage : {Storage::col, Storage::row, Storage::packed}) {
+    for (const auto& [m, k, n] :
+         {std::array<int64_t, 3>{16, 2113, 64}, {3, 1056, 96}, {8, 96, 1088}}) {
+      ASSERT_TRUE(matmul_is_exact({.m = m, .k = k, .n = n, .b_storage = storage, .plan = plan}));
+    }
+  }
+}
+
 TEST(Matmul, EveryRemainderOfK) {
   std::vector<int64_t> depths{255, 256, 257, 271, 288, 511, 512, 513, 769};
   for (int64_t k = 0; k <= 34; ++k) depths.push_back(k);

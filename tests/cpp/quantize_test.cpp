@@ -182,6 +182,28 @@ TEST(FlatQuant, AwkwardFactors) {
   }
 }
 
+// Native bf16 flushes these, in the operands and in the sums, to zeros whose sign MXFP4 would show.
+TEST(FlatQuant, ValuesAroundTheSmallestNormal) {
+  const QuantFormat format =
+      family_of(isas().back()) == Family::fma ? QuantFormat::int8 : QuantFormat::mxfp4;
+  Random random(1);
+  for (const int64_t m : {1, 40}) {
+    for (const int64_t p2_side : {0, 35}) {
+      Values x = random_values(random, DType::bf16, m, 35);
+      for (float& value : x.data) value = round_to(DType::bf16, value * 0x1p-122);
+      const Values p1 = random_values(random, DType::bf16, m, m);
+      const Values p2 = random_values(random, DType::bf16, p2_side, p2_side);
+      const Codes expected = model_quantize(model_transform(x, p1, p2, DType::bf16), format);
+      for_each_isa([&] {
+        const QuantOutput out(format, 1, m * 35);
+        flat_quant(Input(x, DType::bf16).view(), Input(p1, DType::bf16), Input(p2, DType::bf16),
+                   out);
+        EXPECT_TRUE(out.holds(expected)) << m << ", " << p2_side;
+      });
+    }
+  }
+}
+
 TEST(FlatQuant, ThreadsShareAToken) {
   Random random(1);
   const Values x = random_values(random, DType::bf16, 2 * 40, 100);

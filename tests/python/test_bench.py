@@ -37,8 +37,22 @@ def session():
 
 def test_ceilings_are_measured_on_every_instruction_set(isa):
     assert 0 < _core.measure_fma_rate(0.001) < math.inf
+    assert 0 < _core.measure_bf16_rate(0.001) < math.inf
     assert 0 < _core.measure_int8_rate(0.001) < math.inf
     assert 0 < _core.ReadProbe(2**20).measure() < math.inf
+
+
+@pytest.mark.parametrize("name", ["avx512_vnni", "avx512_bf16", "amx"])
+def test_native_bf16_has_its_own_ceiling_and_goal(monkeypatch, session, name):
+    info = st.info() | {"isa": name, "isas": ["portable", "avx512_vnni", "avx512_bf16", "amx"]}
+    monkeypatch.setattr(st, "info", lambda: info)
+    shape, usual = matmul.Shape(17, 8, 8), {"FMA ceiling": 0.5}
+    monkeypatch.setitem(matmul._TARGETS, shape, usual)
+    for dtype in ("bfloat16", "float16"):
+        native = dtype == "bfloat16" and name != "avx512_vnni"
+        case = matmul.against_peers(shape, session, dtype)
+        assert [each.name for each in case.ceilings] == [f"{'bf16' if native else 'FMA'} ceiling"]
+        assert case.targets == ({BEST_PEER: 1.0} if native else usual)
 
 
 def test_ceilings_refuse_bad_arguments():

@@ -15,6 +15,7 @@ from support import (
     DTYPES,
     F16,
     F32,
+    NATIVE_BF16,
     assert_rounded_sum,
     assert_same_bits,
     laid_out,
@@ -163,6 +164,8 @@ def test_a_token_has_the_same_bits_alone_and_in_a_batch(format):
     batch = st.quant_matmul(st.flat_quant(x, p1, p2, format=format), wq)
     for isa in st.info()["isas"]:
         st.set_isa(isa)
+        if isa in NATIVE_BF16:  # these come last
+            batch = st.quant_matmul(st.flat_quant(x, p1, p2, format=format), wq)
         for threads, rows in [(1, slice(69, 70)), (3, slice(0, 1)), (2, slice(5, 22))]:
             st.set_num_threads(threads)
             xq = st.flat_quant(x[rows], p1, p2, format=format)

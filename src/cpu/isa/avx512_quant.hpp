@@ -59,5 +59,17 @@ struct Avx512Codes : Avx512 {
   }
 };
 
+/// With VNNI, a step is one vpdpbusd.
+struct VnniCodes : Avx512Codes {
+  static constexpr bool kNarrowSums = false;
+
+  // With the intrinsic, g++ 12 copies each sum to another register and back.
+  SLANTILE_LOCAL Ints dot(Ints sums, Ints u, Ints s) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(u), "v"(s));
+    return sums;
+  }
+  SLANTILE_LOCAL Ints total(Ints sums) { return sums; }
+};
+
 }  // namespace
 }  // namespace slantile::cpu

@@ -74,6 +74,10 @@ SLANTILE_LOCAL void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
 }
 
+SLANTILE_LOCAL void prefetch_to_l2(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-*)
+}
+
 SLANTILE_LOCAL void prefetch(const void* base, int64_t bytes) {
   prefetch(reinterpret_cast<uintptr_t>(base) + static_cast<uintptr_t>(bytes));
 }

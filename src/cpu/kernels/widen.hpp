@@ -74,21 +74,24 @@ static void widen_transposing(const ConstMatrix from, const Panels to, int64_t r
   }
 }
 
+template <class V, class Format>
+static void widen_as(const ConstMatrix& from, const Panels& to) {
+  int64_t vector_cols = from.cols - from.cols % V::kLanes;
+  if (from.col_stride == Format::kSize) {
+    widen_rows<V, Format>(from, to, vector_cols);
+  } else if (from.row_stride == Format::kSize) {
+    const int64_t whole_runs = from.rows - from.rows % (V::kRunBytes / Format::kSize);
+    widen_transposing<V, Format>(from, to, whole_runs, vector_cols);
+    widen_gathering<V, Format>(from, to, whole_runs, 0, vector_cols);
+  } else {
+    vector_cols = 0;
+  }
+  if (vector_cols < from.cols) widen_gathering<V, Format>(from, to, 0, vector_cols, from.cols);
+}
+
 template <class V>
 static void widen(const ConstMatrix& from, const Panels& to) {
-  with_format(from.dtype, [&]<class Format>(Format /*format*/) {
-    int64_t vector_cols = from.cols - from.cols % V::kLanes;
-    if (from.col_stride == Format::kSize) {
-      widen_rows<V, Format>(from, to, vector_cols);
-    } else if (from.row_stride == Format::kSize) {
-      const int64_t whole_runs = from.rows - from.rows % (V::kRunBytes / Format::kSize);
-      widen_transposing<V, Format>(from, to, whole_runs, vector_cols);
-      widen_gathering<V, Format>(from, to, whole_runs, 0, vector_cols);
-    } else {
-      vector_cols = 0;
-    }
-    if (vector_cols < from.cols) widen_gathering<V, Format>(from, to, 0, vector_cols, from.cols);
-  });
+  with_format(from.dtype, [&]<class Format>(Format /*format*/) { widen_as<V, Format>(from, to); });
 }
 
 }  // namespace slantile::cpu

@@ -10,7 +10,7 @@ import numpy as np
 
 import slantile as st
 from slantile.bench.case import BEST_PEER, Case, Contender
-from slantile.bench.ceilings import FMA
+from slantile.bench.ceilings import of_products, product_targets
 from slantile.bench.data import Array, normal, product_error, to_numpy
 from slantile.bench.peers import Method, Peers
 from slantile.bench.suite import Row, Session
@@ -100,7 +100,13 @@ def against_peers(shape: Shape, session: Session, dtype: str, *, grouped: bool) 
     contenders = [batch.ours(), *map(batch.loop, peers.methods(tallest, batch.b[0]))]
     if peers.torch:
         contenders += batch.whole(peers)
-    case = Case(contenders, batch.check, batch.flop, ceilings={FMA: batch.flop}, targets=_TARGETS)
+    case = Case(
+        contenders,
+        batch.check,
+        batch.flop,
+        ceilings={of_products(dtype): batch.flop},
+        targets=product_targets(dtype, _TARGETS),
+    )
     if shape.batch > 2:
         case.preview = against_peers(
             dataclasses.replace(shape, batch=2), session, dtype, grouped=grouped

@@ -9,7 +9,7 @@ import numpy as np
 
 import slantile as st
 from slantile.bench.case import BEST_PEER, Case, Contender
-from slantile.bench.ceilings import FMA, READ
+from slantile.bench.ceilings import FMA, NATIVE_BF16, READ, of_products, product_targets
 from slantile.bench.data import DTYPES, Array, normal, product_error
 from slantile.bench.peers import MKL_SGEMM, Method
 from slantile.bench.suite import Row, Session
@@ -106,11 +106,13 @@ def _targets(shape: Shape, dtype: str, packed: bool) -> dict[str, float]:
     if shape not in _TARGETS:
         return {}
     info = st.info()
-    if info["isa"] != info["isas"][-1]:  # the peers are not capped, so only a ceiling is fair
+    automatic = [isa for isa in info["isas"] if isa not in NATIVE_BF16][-1]
+    if info["isa"] not in (automatic, *NATIVE_BF16):
+        # The peers are not capped, so only a ceiling is fair.
         return {FMA.name: 0.85} if (shape, info["isa"]) == (HEADLINE, "avx2") else {}
     if packed:
         return {BEST_PEER: 1.0}
-    return {MKL_SGEMM: 0.97} if dtype == "float32" else _TARGETS[shape]
+    return {MKL_SGEMM: 0.97} if dtype == "float32" else product_targets(dtype, _TARGETS[shape])
 
 
 def against_peers(shape: Shape, session: Session, dtype: str, *, packed: bool = False) -> Case:
@@ -123,7 +125,8 @@ def against_peers(shape: Shape, session: Session, dtype: str, *, packed: bool = 
     case = operands.case(
         operands.ours(packed=packed),
         *map(operands.theirs, methods),
-        ceilings={FMA: shape.flop} | ({READ: b.nbytes} if shape.m <= FEW_ROWS else {}),
+        ceilings={of_products(dtype): shape.flop}
+        | ({READ: b.nbytes} if shape.m <= FEW_ROWS else {}),
         targets=_targets(shape, dtype, packed),
         facts={"b": "[K, N]" if shape.b_layout == "row" else "[N, K]", "tuned": plan.tuned},
     )

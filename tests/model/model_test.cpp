@@ -1,0 +1,82 @@
+// What only the model can see.
+#include <array>
+#include <bit>
+#include <cstdio>
+
+#include "cpu/dispatch.hpp"
+#include "instructions.hpp"
+#include "rig/quant.hpp"
+#include "rig/rig.hpp"
+
+namespace slantile::rig {
+namespace {
+
+TEST(Model, EachKernelUsesTheTilesAndReleasesThem) {
+  set_isa("amx");
+  set_num_threads(1);
+  const auto on_tiles = [](const std::function<void()>& call) {
+    const int64_t before = model::tile_products();
+    call();
+    return model::tile_products() > before && !model::tiles_are_configured();
+  };
+  const Values ones(32, 32, 1);
+  const Input square(ones, DType::bf16);
+  for (const int64_t m : {1, 32}) {
+    for (const Storage storage : {Storage::row, Storage::col, Storage::packed}) {
+      const Input b(ones, DType::bf16, storage);
+      EXPECT_TRUE(on_tiles([&] { matmul(square.view().block(0, 0, m, 32), b, Output(m, 32)); }));
+    }
+  }
+  const QuantOutput token(QuantFormat::int4, 1, 1024);
+  EXPECT_TRUE(on_tiles([&] { flat_quant(square.view(), square, square, token); }));
+  for (const QuantFormat format : {QuantFormat::int4, QuantFormat::mxfp4}) {
+    const QuantInput q(uniform_codes(format, 8, 32, 1));
+    EXPECT_TRUE(on_tiles([&] { quant_matmul(q, q.view(), Output(8, 8)); }));
+  }
+}
+
+TEST(Model, ARefusalOfTheTilesLeavesTheNextSet) {
+  model::refuse_tiles(true);
+  set_isa("amx");
+  model::refuse_tiles(false);
+  EXPECT_EQ(info().isa, "avx_vnni");
+}
+
+TEST(Model, CeilingsCountEveryProduct) {
+  const auto two_ones = std::bit_cast<float>(0x3f803f80);
+  set_isa("avx512_bf16");
+  EXPECT_EQ(cpu::active_isa().pairs->count_fmas(3, two_ones), 3 * 24 * 32);
+  set_isa("amx");
+  EXPECT_EQ(cpu::active_isa().pairs->count_fmas(3, two_ones), 3 * 32 * 32 * 32);
+  EXPECT_EQ(cpu::active_isa().quant->count_products(3, 1), 3 * 32 * 32 * 64);
+  EXPECT_FALSE(model::tiles_are_configured());
+}
+
+TEST(ModelProcess, FaultsAsTheProcessorWould) {
+  const auto after = [](uint8_t reserved, void (*instruction)()) {
+    return Child::forked([=] {
+             std::fclose(stderr);
+             model::ask_for_tiles();
+             std::array<uint8_t, 64> config{1, 0, reserved};
+             for (const size_t tile : {0, 1, 2, 3}) {
+               config.at(16 + 2 * tile) = 64;
+               config.at(48 + tile) = tile == 3 ? 8 : 16;
+             }
+             model::ldtilecfg(config.data());
+             instruction();
+           })
+        .passes();
+  };
+  EXPECT_TRUE(after(0, [] { model::tdpbf16ps(0, 1, 2); }));
+  EXPECT_FALSE(after(1, [] {}));
+  EXPECT_FALSE(after(0, [] { model::tdpbf16ps(0, 1, 3); }));
+  EXPECT_FALSE(after(0, [] { model::tdpbssd(0, 1, 1); }));
+  EXPECT_FALSE(after(0, [] { model::tilezero(4); }));
+  EXPECT_FALSE(after(0, [] {
+    model::tilerelease();
+    model::tilezero(0);
+  }));
+}
+
+}  // namespace
+}  // namespace slantile::rig
