@@ -46,13 +46,13 @@ def test_ceilings_are_measured_on_every_instruction_set(isa):
 def test_native_bf16_has_its_own_ceiling_and_goal(monkeypatch, session, name):
     info = st.info() | {"isa": name, "isas": ["portable", "avx512_vnni", "avx512_bf16", "amx"]}
     monkeypatch.setattr(st, "info", lambda: info)
-    shape, usual = matmul.Shape(17, 8, 8), {"FMA ceiling": 0.5}
+    shape, usual = matmul.Shape(17, 8, 8), {"FMA ceiling": 0.5, "read ceiling": 0.8}
     monkeypatch.setitem(matmul._TARGETS, shape, usual)
     for dtype in ("bfloat16", "float16"):
         native = dtype == "bfloat16" and name != "avx512_vnni"
         case = matmul.against_peers(shape, session, dtype)
         assert [each.name for each in case.ceilings] == [f"{'bf16' if native else 'FMA'} ceiling"]
-        assert case.targets == ({BEST_PEER: 1.0} if native else usual)
+        assert case.targets == ({BEST_PEER: 1.0, "read ceiling": 0.8} if native else usual)
 
 
 def test_ceilings_refuse_bad_arguments():
@@ -109,8 +109,9 @@ def test_contenders_take_turns_and_hopeless_peers_are_left_out(monkeypatch):
     def case(work):
         def contender(name, seconds):
             def run(_turn):
-                clock[0] += seconds * work
                 calls.append((name, work))
+                waking = name == "close" and work < 1 and calls.count((name, work)) <= 2
+                clock[0] += seconds * work * (100 if waking else 1)
 
             return Contender(name, run, ours=name == "ours")
 
@@ -122,7 +123,7 @@ def test_contenders_take_turns_and_hopeless_peers_are_left_out(monkeypatch):
     result = timer.Timer(0, 2).time(full)
     at_full_size = [name for name, work in calls if work == 1]
     assert at_full_size == ["ours", "close", "slow", "ours", "close", "ours", "close"]
-    assert ["timed once" in each.note for each in result.timings] == [False, False, True, True]
+    assert [bool(each.note) for each in result.timings] == [False, False, True, True]
     assert result.ratios == pytest.approx({"close": 2, "slow": 10, "hopeless": 1000, BEST_PEER: 2})
 
 

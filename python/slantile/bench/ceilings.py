@@ -4,7 +4,7 @@ import functools
 
 import slantile as st
 from slantile import _core
-from slantile.bench.case import BEST_PEER, Ceiling
+from slantile.bench.case import Ceiling
 
 READ_BYTES = 2**30
 NATIVE_BF16 = ("avx512_bf16", "amx")
@@ -23,8 +23,3 @@ READ = Ceiling("read ceiling", "GB/s", lambda _seconds: _read_probe().measure())
 
 def of_products(dtype: str) -> Ceiling:
     return BF16 if dtype == "bfloat16" and st.info()["isa"] in NATIVE_BF16 else FMA
-
-
-def product_targets(dtype: str, with_fmas: dict[str, float]) -> dict[str, float]:
-    """Native bf16 has one goal: to match oneDNN, which is among the peers as torch."""
-    return {BEST_PEER: 1.0} if with_fmas and of_products(dtype) is BF16 else with_fmas

@@ -24,6 +24,7 @@ _COLD_SECONDS = 0.03  # shorter calls would feel sleeping workers and flushed ca
 _CEILING_SECONDS = 0.02, 0.25
 _LONGEST_SPIN_SECONDS = 0.5
 _MOST_ROUNDS = 101
+_PREVIEW_SAMPLES = 4
 # A peer is left out of the rounds if it is this many times slower than the best peer and its call
 # takes longer than the first limit, and out of the case itself if it would pass the second.
 _HOPELESS = 3
@@ -138,9 +139,11 @@ class Timer:
         peers = []
         for contender in case.preview.contenders[1:]:
             timing = self._check(case.preview, contender)
-            if timing.seconds < _SLOW_SECONDS:  # or the first call may be mostly set-up
-                timing = self._check(case.preview, contender)
-            timing.note = "too slow: timed once, on a small job"
+            # Set-up, or workers that are slow to wake, must not cost the best peer its place.
+            while len(timing.samples) < _PREVIEW_SAMPLES and timing.samples[-1] < _SLOW_SECONDS:
+                timing.samples.append(self._sample(contender, timing.samples[-1], _SAMPLE_SECONDS))
+            timing.samples[:] = [min(timing.samples)]
+            timing.note = "too slow: timed on a small job"
             peers.append(timing)
         best = max((peer.rate for peer in peers), default=0)
         return {

@@ -11,7 +11,7 @@ import numpy as np
 
 import slantile as st
 from slantile.bench.case import BEST_PEER, Case, Contender
-from slantile.bench.ceilings import FMA, of_products, product_targets
+from slantile.bench.ceilings import FMA, of_products
 from slantile.bench.data import DTYPES, SHORT_NAMES, Array, normal
 from slantile.bench.peers import Peers
 from slantile.bench.suite import Row, Session
@@ -120,8 +120,8 @@ def against_peers(shape: Shape, session: Session, dtype: str, *, compiled: bool 
         contenders,
         operands.check,
         shape.flop,
-        ceilings={of_products(dtype): shape.flop},
-        targets=product_targets(dtype, _TARGETS.get(shape, {})),
+        ceilings={FMA: shape.flop, of_products(dtype): shape.flop},
+        targets=_TARGETS.get(shape, {}),
         facts={"strategy": plan.strategy},
     )
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import slantile as st
 from slantile.bench.case import BEST_PEER, Case, Contender
-from slantile.bench.ceilings import of_products, product_targets
+from slantile.bench.ceilings import of_products
 from slantile.bench.data import Array, normal, product_error, to_numpy
 from slantile.bench.peers import Method, Peers
 from slantile.bench.suite import Row, Session
@@ -105,7 +105,7 @@ def against_peers(shape: Shape, session: Session, dtype: str, *, grouped: bool) 
         batch.check,
         batch.flop,
         ceilings={of_products(dtype): batch.flop},
-        targets=product_targets(dtype, _TARGETS),
+        targets=_TARGETS,
     )
     if shape.batch > 2:
         case.preview = against_peers(

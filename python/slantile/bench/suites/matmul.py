@@ -9,7 +9,7 @@ import numpy as np
 
 import slantile as st
 from slantile.bench.case import BEST_PEER, Case, Contender
-from slantile.bench.ceilings import FMA, NATIVE_BF16, READ, of_products, product_targets
+from slantile.bench.ceilings import FMA, NATIVE_BF16, READ, of_products
 from slantile.bench.data import DTYPES, Array, normal, product_error
 from slantile.bench.peers import MKL_SGEMM, Method
 from slantile.bench.suite import Row, Session
@@ -106,13 +106,15 @@ def _targets(shape: Shape, dtype: str, packed: bool) -> dict[str, float]:
     if shape not in _TARGETS:
         return {}
     info = st.info()
-    automatic = [isa for isa in info["isas"] if isa not in NATIVE_BF16][-1]
-    if info["isa"] not in (automatic, *NATIVE_BF16):
+    widest_fma = [isa for isa in info["isas"] if isa not in NATIVE_BF16][-1]
+    if info["isa"] not in (widest_fma, *NATIVE_BF16):
         # The peers are not capped, so only a ceiling is fair.
         return {FMA.name: 0.85} if (shape, info["isa"]) == (HEADLINE, "avx2") else {}
     if packed:
         return {BEST_PEER: 1.0}
-    return {MKL_SGEMM: 0.97} if dtype == "float32" else product_targets(dtype, _TARGETS[shape])
+    if of_products(dtype) is not FMA:  # then oneDNN, through torch, has native kernels too
+        return {BEST_PEER: 1.0} | {k: v for k, v in _TARGETS[shape].items() if k == READ.name}
+    return {MKL_SGEMM: 0.97} if dtype == "float32" else _TARGETS[shape]
 
 
 def against_peers(shape: Shape, session: Session, dtype: str, *, packed: bool = False) -> Case:
