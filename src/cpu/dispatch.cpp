@@ -17,9 +17,6 @@ namespace {
 
 enum Ability : unsigned { kFma = 1, kByteDots = 2, kWide = 4, kBf16 = 8, kMatrices = 16 };
 
-/// Native bf16 arithmetic changes the bits, and its kernels have never run on real hardware.
-constexpr unsigned kOnlyByName = kBf16;
-
 struct Name {
   std::string_view name;
   unsigned abilities;
@@ -52,8 +49,8 @@ unsigned abilities_of(std::string_view what, std::string_view name) {
 const Isa* best_within(unsigned allowed, std::string_view named) {
   const std::span<const Isa> isas = isas_here();
   return &*std::find_if(isas.rbegin(), isas.rend(), [&](const Isa& isa) {
-    const unsigned beyond = abilities_of("a set", isa.name) & (~allowed | kOnlyByName);
-    if (isa.name != named && beyond != 0) return false;
+    const bool beyond = (abilities_of("a set", isa.name) & ~allowed) != 0;
+    if (isa.name != named && (beyond || isa.only_by_name)) return false;
     return isa.ask_permission == nullptr || isa.ask_permission();
   });
 }

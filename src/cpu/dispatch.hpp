@@ -17,6 +17,7 @@ struct Isa {
   const EncodeKernels* encode;
   const QuantKernels* quant;
   const PairKernels* pairs = nullptr;
+  bool only_by_name = false;
   /// Asks the operating system for the use of the set's registers, if they need that.
   bool (*ask_permission)() = nullptr;
 

@@ -67,13 +67,16 @@ void add_vector_sets(std::vector<Isa>& isas) {
   if (!__builtin_cpu_supports("avx512vnni")) return;
   isas.push_back({"avx512_vnni", &kAvx512Kernels, encode, &kVnniQuantKernels});
   if (!has_bit(later, 5)) return;
-  isas.push_back({"avx512_bf16", &kAvx512Kernels, encode, &kVnniQuantKernels, &kAvx512PairKernels});
+  // AMD's cores multiply pairs as fast as single values. Intel's are no faster than with FMAs.
+  isas.push_back({"avx512_bf16", &kAvx512Kernels, encode, &kVnniQuantKernels, &kAvx512PairKernels,
+                  __builtin_cpu_is("amd") == 0});
 
   // AMX-BF16, AMX-TILE and AMX-INT8.
   const unsigned amx = Leaf(7, 0).d;
   if (!has_bit(amx, 22) || !has_bit(amx, 24) || !has_bit(amx, 25) || !system_keeps_tiles()) return;
+  // These have never run on real hardware.
   isas.push_back(
-      {"amx", &kAvx512Kernels, encode, &kAmxQuantKernels, &kAmxPairKernels, ask_for_tiles});
+      {"amx", &kAvx512Kernels, encode, &kAmxQuantKernels, &kAmxPairKernels, true, ask_for_tiles});
 }
 
 #elif defined(__aarch64__)

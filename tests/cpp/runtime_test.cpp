@@ -94,7 +94,11 @@ std::string first_listed(std::initializer_list<std::string> wanted) {
   return found == wanted.end() ? "portable" : *found;
 }
 
-std::string best_fma_set() {
+std::string automatic_set() {
+#if defined(__x86_64__)
+  const bool has_vnni = first_listed({"avx512_vnni"}) != "portable";
+  if (has_vnni && __builtin_cpu_is("amd")) return first_listed({"avx512_bf16", "avx512_vnni"});
+#endif
   return first_listed(
       {"avx512_vnni", "avx512", "avx_vnni", "avx2", "neon_i8mm", "neon_dotprod", "neon"});
 }
@@ -112,7 +116,7 @@ TEST(Dispatch, ACapGivesTheBestSetThatNeedsNoMore) {
   EXPECT_EQ(under("avx512"), first_listed({"avx512", "avx2", "neon"}));
   EXPECT_EQ(under("avx512_vnni"),
             first_listed({"avx512_vnni", "avx512", "avx_vnni", "avx2", "neon_dotprod", "neon"}));
-  EXPECT_EQ(under("amx"), first_listed({"amx", best_fma_set()}));
+  EXPECT_EQ(under("amx"), first_listed({"amx", automatic_set()}));
 }
 
 TEST(Machine, ReadsWhatAnArmSystemTells) {
@@ -170,10 +174,10 @@ TEST(RuntimeProcess, TheEnvironmentCapsTheInstructionSet) {
       Child::fresh({"SLANTILE_ISA=portable"}, [] { EXPECT_EQ(info().isa, "portable"); }).passes());
 }
 
-TEST(RuntimeProcess, NativeBf16IsUsedOnlyByName) {
-  EXPECT_TRUE(Child::fresh({}, [] { EXPECT_EQ(info().isa, best_fma_set()); }).passes());
+TEST(RuntimeProcess, OnlyProvenAndFasterSetsAreChosenUnasked) {
+  EXPECT_TRUE(Child::fresh({}, [] { EXPECT_EQ(info().isa, automatic_set()); }).passes());
   EXPECT_TRUE(Child::fresh({"SLANTILE_ISA=amx"}, [] {
-                EXPECT_EQ(info().isa, first_listed({"amx", best_fma_set()}));
+                EXPECT_EQ(info().isa, first_listed({"amx", automatic_set()}));
               }).passes());
 }
 

@@ -13,8 +13,9 @@ std::span<const Isa> isas_here() {
       Isa{"portable", &kPortableKernels, &kPortableQuantKernels.encode, &kPortableQuantKernels},
       Isa{"avx2", &kAvx2Kernels, kEncode, &kAvx2QuantKernels},
       Isa{"avx_vnni", &kAvx2Kernels, kEncode, &kAvxVnniQuantKernels},
-      Isa{"avx512_bf16", &kAvx2Kernels, kEncode, &kAvx2QuantKernels, &kAvx512PairKernels},
-      Isa{"amx", &kAvx2Kernels, kEncode, &kAmxQuantKernels, &kAmxPairKernels, model::ask_for_tiles},
+      Isa{"avx512_bf16", &kAvx2Kernels, kEncode, &kAvx2QuantKernels, &kAvx512PairKernels, true},
+      Isa{"amx", &kAvx2Kernels, kEncode, &kAmxQuantKernels, &kAmxPairKernels, true,
+          model::ask_for_tiles},
   };
   return kIsas;
 }
