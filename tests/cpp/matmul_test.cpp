@@ -155,6 +155,29 @@ TEST(Matmul, FewRowsOverManyStagesAndStrips) {
   }
 }
 
+// Long columns are read four blocks at a time, in passes that shorten with more rows.
+TEST(Matmul, FewRowsOfLongColumns) {
+  Plan plan = plan_with(Kernel::stream);
+  plan.tile_m = 8;
+  plan.block_k = 1 << 15;
+  for (int64_t m = 1; m <= 8; ++m) {
+    for (const int64_t k : {int64_t{2048}, 16384 / m + 2048 + 257}) {
+      for (const DType dtype : {DType::bf16, DType::f16, DType::f32}) {
+        if (!in_sample()) continue;
+        const Flush flush = m % 2 == 0 ? Flush::back : Flush::front;
+        ASSERT_TRUE(matmul_is_exact({.m = m,
+                                     .k = k,
+                                     .n = 64,
+                                     .a_type = dtype,
+                                     .b_type = dtype,
+                                     .b_storage = Storage::col,
+                                     .flush = flush,
+                                     .plan = plan}));
+      }
+    }
+  }
+}
+
 TEST(Matmul, EveryRemainderOfK) {
   std::vector<int64_t> depths{255, 256, 257, 271, 288, 511, 512, 513, 769};
   for (int64_t k = 0; k <= 34; ++k) depths.push_back(k);

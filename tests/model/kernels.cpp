@@ -33,6 +33,7 @@ struct VnniCodes {
   static constexpr int kTileRows = 12;
   static constexpr int kTileVectors = 2;
   static constexpr int kStreamRows = 8;
+  static constexpr int kFoursRows = 8;
   static constexpr int64_t kRunBytes = 32;
   static constexpr bool kPrefetchPanel = true;
   static constexpr int kCodeStreamRows = 4;
@@ -49,10 +50,15 @@ struct VnniCodes {
     return z;
   }
 
-  template <class Format>
-  CALLED Vec load(Format format, const std::byte* from, int64_t stride = Format::kSize) {
+  CALLED Vec broadcast_four(const float* from) {
+    return load(F32{}, reinterpret_cast<const std::byte*>(from), Fours<F32::kSize>{0});
+  }
+
+  template <class Format, class Lines = int64_t>
+  CALLED Vec load(Format format, const std::byte* from, Lines lines = Format::kSize) {
     Vec v{};
-    for (int lane = 0; lane < kLanes; ++lane) v[lane] = read(format, from + lane * stride);
+    for (int lane = 0; lane < kLanes; ++lane)
+      v[lane] = read(format, from + line_offset(lines, lane));
     return v;
   }
   template <class Format>
@@ -67,11 +73,11 @@ struct VnniCodes {
     __builtin_memcpy(to, &v, count * sizeof(float));
   }
 
-  template <class Take>
-  static void transpose(F32 format, const std::byte* from, int64_t stride, const Take& take) {
+  template <class Lines, class Take>
+  static void transpose(F32 format, const std::byte* from, Lines lines, const Take& take) {
     SLANTILE_NO_UNROLL
     for (int64_t i = 0; i < kRunBytes / F32::kSize; ++i)
-      take(i, load(format, from + i * F32::kSize, stride));
+      take(i, load(format, from + i * F32::kSize, lines));
   }
 
   CALLED Ints dot(Ints sums, Ints u, Ints s) {

@@ -14,11 +14,15 @@ struct Avx2 {
   static constexpr int kTileRows = 6;
   static constexpr int kTileVectors = 2;
   static constexpr int kStreamRows = 4;
+  static constexpr int kFoursRows = 2;
   static constexpr int64_t kRunBytes = 16;
   static constexpr bool kPrefetchPanel = false;
 
   SLANTILE_LOCAL Vec zero() { return _mm256_setzero_ps(); }
   SLANTILE_LOCAL Vec broadcast(float value) { return _mm256_set1_ps(value); }
+  SLANTILE_LOCAL Vec broadcast_four(const float* from) {
+    return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from));
+  }
   SLANTILE_LOCAL Vec add(Vec x, Vec y) { return _mm256_add_ps(x, y); }
   SLANTILE_LOCAL Vec fma(Vec x, Vec y, Vec z) { return _mm256_fmadd_ps(x, y, z); }
   SLANTILE_LOCAL Vec accumulate(Vec sum, Vec x, Vec y) {
@@ -82,18 +86,19 @@ struct Avx2 {
   }
 
   /// Register i holds the runs of lines i and i + 4.
-  SLANTILE_LOCAL void load_runs(const std::byte* from, int64_t stride, __m256i (&runs)[4]) {
+  template <class Lines>
+  SLANTILE_LOCAL void load_runs(const std::byte* from, Lines lines, __m256i (&runs)[4]) {
     SLANTILE_UNROLL
     for (int64_t i = 0; i < 4; ++i) {
-      runs[i] = load_halves(from + i * stride, from + (i + 4) * stride);
+      runs[i] = load_halves(from + line_offset(lines, i), from + line_offset(lines, i + 4));
     }
   }
 
   /// Calls take(i, 32-bit word i of every line).
-  template <class Take>
-  SLANTILE_LOCAL void transpose_words(const std::byte* from, int64_t stride, const Take& take) {
+  template <class Lines, class Take>
+  SLANTILE_LOCAL void transpose_words(const std::byte* from, Lines lines, const Take& take) {
     __m256i runs[4];
-    load_runs(from, stride, runs);
+    load_runs(from, lines, runs);
     const __m256i early01 = _mm256_unpacklo_epi32(runs[0], runs[1]);
     const __m256i early23 = _mm256_unpacklo_epi32(runs[2], runs[3]);
     take(0, _mm256_unpacklo_epi64(early01, early23));
@@ -104,28 +109,28 @@ struct Avx2 {
     take(3, _mm256_unpackhi_epi64(late01, late23));
   }
 
-  template <class Take>
-  SLANTILE_LOCAL void transpose(F32 /*format*/, const std::byte* from, int64_t stride,
+  template <class Lines, class Take>
+  SLANTILE_LOCAL void transpose(F32 /*format*/, const std::byte* from, Lines lines,
                                 const Take& take) {
-    transpose_words(from, stride, [&](int64_t i, __m256i words) SLANTILE_INLINE_LAMBDA {
+    transpose_words(from, lines, [&](int64_t i, __m256i words) SLANTILE_INLINE_LAMBDA {
       take(i, _mm256_castsi256_ps(words));
     });
   }
 
-  template <class Take>
-  SLANTILE_LOCAL void transpose(Bf16 /*format*/, const std::byte* from, int64_t stride,
+  template <class Lines, class Take>
+  SLANTILE_LOCAL void transpose(Bf16 /*format*/, const std::byte* from, Lines lines,
                                 const Take& take) {
-    transpose_words(from, stride, [&](int64_t i, __m256i pairs) SLANTILE_INLINE_LAMBDA {
+    transpose_words(from, lines, [&](int64_t i, __m256i pairs) SLANTILE_INLINE_LAMBDA {
       take(2 * i, _mm256_castsi256_ps(_mm256_slli_epi32(pairs, 16)));
       take(2 * i + 1, _mm256_castsi256_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(-0x10000))));
     });
   }
 
-  template <class Take>
-  SLANTILE_LOCAL void transpose(F16 /*format*/, const std::byte* from, int64_t stride,
+  template <class Lines, class Take>
+  SLANTILE_LOCAL void transpose(F16 /*format*/, const std::byte* from, Lines lines,
                                 const Take& take) {
     __m256i runs[4];
-    load_runs(from, stride, runs);
+    load_runs(from, lines, runs);
     const auto take_two = [&](int64_t i, __m256i quarters) SLANTILE_INLINE_LAMBDA {
       const __m256i halves = _mm256_permute4x64_epi64(quarters, 0xd8);
       take(i, _mm256_cvtph_ps(_mm256_castsi256_si128(halves)));

@@ -19,11 +19,15 @@ struct Avx512 {
   static constexpr int kTileRows = 12;
   static constexpr int kTileVectors = 2;
   static constexpr int kStreamRows = 8;
+  static constexpr int kFoursRows = 8;
   static constexpr int64_t kRunBytes = 32;
   static constexpr bool kPrefetchPanel = true;
 
   SLANTILE_LOCAL Vec zero() { return _mm512_setzero_ps(); }
   SLANTILE_LOCAL Vec broadcast(float value) { return _mm512_set1_ps(value); }
+  SLANTILE_LOCAL Vec broadcast_four(const float* from) {
+    return _mm512_broadcast_f32x4(_mm_load_ps(from));
+  }
   SLANTILE_LOCAL Vec add(Vec x, Vec y) { return _mm512_add_ps(x, y); }
   SLANTILE_LOCAL Vec fma(Vec x, Vec y, Vec z) { return _mm512_fmadd_ps(x, y, z); }
   SLANTILE_LOCAL Vec accumulate(Vec sum, Vec x, Vec y) {
@@ -79,15 +83,21 @@ struct Avx512 {
     store_half(to, _mm512_cvtepi32_epi16(_mm512_srli_epi32(rounded, 16)));
   }
 
-  /// Transposes the 4 x 4 words in each 128-bit lane of the runs of lines 0 to 3 (low half) and
-  /// 4 to 7 (high half).
-  SLANTILE_LOCAL void transpose_lanes(const std::byte* from, int64_t stride, __m512i (&words)[4]) {
-    __m512i runs[4];
+  /// Register i holds the runs of lines i and i + 4.
+  template <class Lines>
+  SLANTILE_LOCAL void load_runs(const std::byte* from, Lines lines, __m512i (&runs)[4]) {
     SLANTILE_UNROLL
     for (int64_t i = 0; i < 4; ++i) {
-      runs[i] = _mm512_inserti64x4(_mm512_castsi256_si512(load_half(from + i * stride)),
-                                   load_half(from + (i + 4) * stride), 1);
+      runs[i] = _mm512_inserti64x4(_mm512_castsi256_si512(load_half(from + line_offset(lines, i))),
+                                   load_half(from + line_offset(lines, i + 4)), 1);
     }
+  }
+
+  /// Transposes the 4 x 4 words in each 128-bit lane of the runs of eight lines.
+  template <class Lines>
+  SLANTILE_LOCAL void transpose_lanes(const std::byte* from, Lines lines, __m512i (&words)[4]) {
+    __m512i runs[4];
+    load_runs(from, lines, runs);
     const __m512i early01 = _mm512_unpacklo_epi32(runs[0], runs[1]);
     const __m512i early23 = _mm512_unpacklo_epi32(runs[2], runs[3]);
     const __m512i late01 = _mm512_unpackhi_epi32(runs[0], runs[1]);
@@ -99,46 +109,60 @@ struct Avx512 {
   }
 
   /// Calls take(i, 32-bit word i of every line).
-  template <class Take>
-  SLANTILE_LOCAL void transpose_words(const std::byte* from, int64_t stride, const Take& take) {
+  template <class Lines, class Take>
+  SLANTILE_LOCAL void transpose_words(const std::byte* from, Lines lines, const Take& take) {
     __m512i upper[4];
     __m512i lower[4];
-    transpose_lanes(from, stride, upper);
-    transpose_lanes(from + 8 * stride, stride, lower);
+    transpose_lanes(from, lines, upper);
+    transpose_lanes(from + line_offset(lines, 8), lines, lower);
     SLANTILE_UNROLL
     for (int64_t i = 0; i < 4; ++i) take(i, _mm512_shuffle_i32x4(upper[i], lower[i], 0x88));
     SLANTILE_UNROLL
     for (int64_t i = 0; i < 4; ++i) take(i + 4, _mm512_shuffle_i32x4(upper[i], lower[i], 0xdd));
   }
 
-  template <class Take>
-  SLANTILE_LOCAL void transpose(F32 /*format*/, const std::byte* from, int64_t stride,
+  template <class Lines, class Take>
+  SLANTILE_LOCAL void transpose(F32 /*format*/, const std::byte* from, Lines lines,
                                 const Take& take) {
-    transpose_words(from, stride, [&](int64_t i, __m512i words) SLANTILE_INLINE_LAMBDA {
+    transpose_words(from, lines, [&](int64_t i, __m512i words) SLANTILE_INLINE_LAMBDA {
       take(i, _mm512_castsi512_ps(words));
     });
   }
 
-  template <class Take>
-  SLANTILE_LOCAL void transpose(Bf16 /*format*/, const std::byte* from, int64_t stride,
+  template <class Lines, class Take>
+  SLANTILE_LOCAL void transpose(Bf16 /*format*/, const std::byte* from, Lines lines,
                                 const Take& take) {
-    transpose_words(from, stride, [&](int64_t i, __m512i pairs) SLANTILE_INLINE_LAMBDA {
+    transpose_words(from, lines, [&](int64_t i, __m512i pairs) SLANTILE_INLINE_LAMBDA {
       take(2 * i, _mm512_castsi512_ps(_mm512_slli_epi32(pairs, 16)));
       take(2 * i + 1, _mm512_castsi512_ps(_mm512_and_si512(pairs, _mm512_set1_epi32(-0x10000))));
     });
   }
 
-  template <class Take>
-  SLANTILE_LOCAL void transpose(F16 /*format*/, const std::byte* from, int64_t stride,
+  template <class Lines, class Take>
+  SLANTILE_LOCAL void transpose(F16 /*format*/, const std::byte* from, Lines lines,
                                 const Take& take) {
-    const __m512i evens_then_odds =
-        _mm512_set_epi16(31, 29, 27, 25, 23, 21, 19, 17, 15, 13, 11, 9, 7, 5, 3, 1,  //
-                         30, 28, 26, 24, 22, 20, 18, 16, 14, 12, 10, 8, 6, 4, 2, 0);
-    transpose_words(from, stride, [&](int64_t i, __m512i pairs) SLANTILE_INLINE_LAMBDA {
-      const __m512i halves = _mm512_permutexvar_epi16(evens_then_odds, pairs);
-      take(2 * i, _mm512_cvtph_ps(_mm512_castsi512_si256(halves)));
-      take(2 * i + 1, _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1)));
-    });
+    // Each 64 bits come to hold one element of four lines.
+    __m512i quarters[2][4];
+    SLANTILE_UNROLL
+    for (int64_t half = 0; half < 2; ++half) {
+      __m512i runs[4];
+      load_runs(from + line_offset(lines, 8 * half), lines, runs);
+      const __m512i early01 = _mm512_unpacklo_epi16(runs[0], runs[1]);
+      const __m512i early23 = _mm512_unpacklo_epi16(runs[2], runs[3]);
+      const __m512i late01 = _mm512_unpackhi_epi16(runs[0], runs[1]);
+      const __m512i late23 = _mm512_unpackhi_epi16(runs[2], runs[3]);
+      quarters[half][0] = _mm512_unpacklo_epi32(early01, early23);
+      quarters[half][1] = _mm512_unpackhi_epi32(early01, early23);
+      quarters[half][2] = _mm512_unpacklo_epi32(late01, late23);
+      quarters[half][3] = _mm512_unpackhi_epi32(late01, late23);
+    }
+    SLANTILE_UNROLL
+    for (int64_t i = 0; i < 8; ++i) {
+      const __m512i order = _mm512_setr_epi64(0, 4, 8, 12, 1, 5, 9, 13) + i / 4 * 2;
+      const __m512i two = _mm512_permutex2var_epi64(quarters[0][i % 4], order, quarters[1][i % 4]);
+      take(2 * i, _mm512_cvtph_ps(_mm512_castsi512_si256(two)));
+      take(2 * i + 1, _mm512_cvtph_ps(_mm512_extracti64x4_epi64(two, 1)));
+    }
   }
 };
 

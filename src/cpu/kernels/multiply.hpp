@@ -6,6 +6,9 @@
 
 namespace slantile::cpu {
 
+/// Steps of K between bursts of prefetches.
+inline constexpr int64_t kSteps = 4;
+
 template <class V, int kRows>
 SLANTILE_LOCAL void multiply_step(const float* a, const float* b,
                                   typename V::Vec (&sums)[kRows][V::kTileVectors]) {
@@ -47,8 +50,9 @@ SLANTILE_LOCAL void multiply_by_elements(const float* a, const float* b,
 
 template <class V, int kRows>
 static void multiply_tile(const float* a, const float* b, float* totals,
-                          const BlockProduct& product, Lookahead& ahead) {
-  constexpr int64_t kSteps = 4;
+                          const BlockProduct& product, Lookahead& ahead, int64_t wanted_burst) {
+  // Narrower vectors get through so few bytes in those steps that one line keeps up.
+  const int64_t burst = V::kLanes >= 16 ? wanted_burst : 1;
   const int64_t stride = product.sums_stride;
   typename V::Vec sums[kRows][V::kTileVectors];
   SLANTILE_UNROLL
@@ -61,8 +65,8 @@ static void multiply_tile(const float* a, const float* b, float* totals,
   }
 
   const float* const end = a + product.depth;
-  while (ahead.count == 0 && ahead.next != nullptr) ahead = *ahead.next;
-  const int64_t lines = smaller(ahead.count, product.depth / kSteps);
+  while (ahead.count < burst && ahead.next != nullptr) ahead = *ahead.next;
+  const int64_t lines = smaller(ahead.count / burst, product.depth / kSteps) * burst;
   const auto advance = [&]() SLANTILE_INLINE_LAMBDA {
     if constexpr (ByElement<V>) {
       static_assert(V::kLanes == kSteps);
@@ -77,8 +81,11 @@ static void multiply_tile(const float* a, const float* b, float* totals,
     b += kSteps * kPanelCols<V>;
   };
   SLANTILE_NO_UNROLL
-  for (int64_t line = 0; line < lines; ++line) {
-    prefetch(ahead.base + static_cast<uintptr_t>(ahead.offsets[line]));
+  for (int64_t line = 0; line < lines; line += burst) {
+    SLANTILE_NO_UNROLL
+    for (int64_t i = 0; i < burst; ++i) {
+      prefetch(ahead.base + static_cast<uintptr_t>(ahead.offsets[line + i]));
+    }
     advance();
   }
   ahead.offsets += lines;
@@ -102,6 +109,10 @@ static void multiply_tile(const float* a, const float* b, float* totals,
 template <class V>
 static void multiply(const BlockProduct& product) {
   Lookahead ahead = product.ahead;
+  // A few rows have few steps in which to fetch the next block of `b`.
+  const int64_t turns = ceil_div(product.rows, V::kTileRows) *
+                        ceil_div(product.cols, kPanelCols<V>) * ceil_div(product.depth, kSteps);
+  const int64_t burst = smaller(1 + (ahead.count - 1) / (turns + 1), 8);
   for (int64_t col = 0; col < product.cols; col += kPanelCols<V>) {
     const float* b = reinterpret_cast<const float*>(product.b) + col * kSumBlock;
     for (int64_t row = 0; row < product.rows;) {
@@ -109,7 +120,7 @@ static void multiply(const BlockProduct& product) {
       float* totals = reinterpret_cast<float*>(product.sums) + row * product.sums_stride + col;
       const int64_t rows = next_tile_rows(product.rows - row, V::kTileRows);
       with_constant<V::kTileRows>(rows, [&](auto count) {
-        multiply_tile<V, decltype(count)::value>(a, b, totals, product, ahead);
+        multiply_tile<V, decltype(count)::value>(a, b, totals, product, ahead, burst);
       });
       row += rows;
     }

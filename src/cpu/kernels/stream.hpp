@@ -3,17 +3,9 @@
 // order of summation.
 #pragma once
 
-#include "cpu/kernels/vector.hpp"
+#include "cpu/kernels/stream_fours.hpp"
 
 namespace slantile::cpu {
-
-SLANTILE_LOCAL const float* packed_block(const StreamProduct& product, int64_t k) {
-  return reinterpret_cast<const float*>(product.a) + k / kSumBlock * product.rows * kPackedRow;
-}
-
-SLANTILE_LOCAL float* sums_row(const StreamProduct& product, int64_t row) {
-  return reinterpret_cast<float*>(product.sums) + row * product.sums_stride;
-}
 
 template <class V, int kRows>
 SLANTILE_LOCAL void accumulate_column(const float* a, typename V::Vec b,
@@ -126,11 +118,16 @@ static void stream_column_group(const StreamProduct& product, const int64_t (&co
 template <class V, class Format, int kRows>
 static void stream_columns(const StreamProduct& product) {
   constexpr int64_t kChains = kChainsFor<V, Format>;
+  int64_t done = 0;
+  if constexpr (InFours<V, kRows>) {
+    done = product.b.rows / kFourBlocks * kFourBlocks;
+    stream_fours<V, Format, kRows>(product, done);
+  }
   const int64_t spacing = product.b.cols / (kChains * V::kLanes);
-  for (int64_t turn = 0; turn < spacing; ++turn) {
+  for (int64_t turn = 0; turn < spacing && done < product.b.rows; ++turn) {
     int64_t col[kChains];
     for (int64_t c = 0; c < kChains; ++c) col[c] = c * V::kLanes * spacing + (turn + c) % spacing;
-    for (int64_t k = 0; k < product.b.rows; k += kBlocksPerPass * kSumBlock) {
+    for (int64_t k = done; k < product.b.rows; k += kBlocksPerPass * kSumBlock) {
       stream_column_group<V, Format, kRows>(product, col, spacing, k);
     }
   }

@@ -21,6 +21,8 @@
 //       i, where lane j of v is element i of line j
 // and may provide:
 //   kByElement, accumulate_lane<i>(sum, x, y)   accumulate with lane i of x in every lane
+//   kFoursRows, broadcast_four(float*)   the most rows for stream_fours.hpp, and four values
+//       repeated; `transpose` then takes Fours as well as a stride
 #pragma once
 
 #include <cstddef>
@@ -45,6 +47,22 @@ struct Constant {
 
 template <class V>
 concept ByElement = V::kByElement;
+
+template <class V, int kRows>
+concept InFours = kRows <= V::kFoursRows;
+
+/// Lines in groups of four, `stride` apart. Those of a group are kWithin bytes apart.
+template <int64_t kWithin>
+struct Fours {
+  int64_t stride;
+};
+
+SLANTILE_LOCAL int64_t line_offset(int64_t stride, int64_t line) { return line * stride; }
+
+template <int64_t kWithin>
+SLANTILE_LOCAL int64_t line_offset(Fours<kWithin> lines, int64_t line) {
+  return line / 4 * lines.stride + line % 4 * kWithin;
+}
 
 /// Calls `body` with each Constant from 0 up to kCount, for where an instruction needs a number.
 template <int kCount, class Body>
@@ -100,6 +118,14 @@ static void scatter(Format format, std::byte* to, int64_t stride, int64_t count,
   for (int64_t lane = 0; lane < count; ++lane) {
     __builtin_memcpy(to + lane * stride, lanes + lane * Format::kSize, Format::kSize);
   }
+}
+
+SLANTILE_LOCAL const float* packed_block(const StreamProduct& product, int64_t k) {
+  return reinterpret_cast<const float*>(product.a) + k / kSumBlock * product.rows * kPackedRow;
+}
+
+SLANTILE_LOCAL float* sums_row(const StreamProduct& product, int64_t row) {
+  return reinterpret_cast<float*>(product.sums) + row * product.sums_stride;
 }
 
 /// Adds the sum of one block of K to the total of the blocks before it.
