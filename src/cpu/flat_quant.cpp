@@ -41,7 +41,7 @@ struct FlatLayout {
         t(x + plan.tokens_per_pass * x_rows * n_stride + kLineFloats),
         t_pairs(t + (problem.has_p2 ? plan.tokens_per_pass * problem.m * t_stride : 0)),
         z(t_pairs + (pairs != nullptr ? pair_depth(*pairs, problem.m) * t_stride : 0)),
-        bytes(z * kFloatBytes + Encoder::space_bytes(problem.m * problem.n)) {}
+        bytes(z * kFloatBytes + Encoder::space_bytes(problem.m * problem.n) + kCacheLine) {}
 
   int64_t m_stride;
   int64_t n_stride;
@@ -115,6 +115,15 @@ class FlatRun {
   }
   [[nodiscard]] Range strip_at(int64_t col) const {
     return Range{0, problem_.n}.piece(col, plan_.strip_cols);
+  }
+
+  /// That is faster. Only as the left operand of a product can a token's rows do without padding.
+  [[nodiscard]] bool packs_as_one_row() const {
+    if (!problem_.has_p2 || !operands_.x.is_strided()) return false;
+    const ConstMatrix token = operands_.x.first();
+    if (token.row_stride != problem_.n * token.col_stride) return false;
+    return pairs_ == nullptr ||
+           (token.col_stride == size_of(token.dtype) && problem_.n % (2 * pairs_->step) == 0);
   }
 
   /// A pass has one token or one strip, so one z serves it.
@@ -206,11 +215,8 @@ class FlatRun {
   const FlatProblem& problem_;
   const FlatPlan& plan_;
   FlatLayout at_;
-  /// Whether a token is widened as one long row, which is faster. Only as the left operand of a
-  /// product can its rows do without padding.
-  bool dense_x_ = pairs_ == nullptr && problem_.has_p2 && operands_.x.is_strided() &&
-                  operands_.x.first().row_stride == problem_.n * operands_.x.first().col_stride;
-  int64_t x_stride_ = dense_x_ ? problem_.n : at_.n_stride;
+  bool dense_x_ = packs_as_one_row();
+  int64_t x_stride_ = dense_x_ ? packed_depth(pairs_, problem_.n) : at_.n_stride;
   Encoder encoder_;
   Scratch scratch_;
 };

@@ -26,8 +26,8 @@ struct PairKernels {
   double speedup;  ///< the rate of products, against that of FMAs
 
   /// These fill rows to whole vectors with zeros, and complete a last pair with one. `from` is not
-  /// blocked. The first pairs its rows, as `b` needs, and the second its columns, of which there
-  /// are at most 512, as `a` does.
+  /// blocked. The first pairs its rows, as `b` needs, and the second its columns, as `a` does: at
+  /// most 512 of them, unless they are adjacent.
   void (*pair_rows)(const ConstMatrix& from, const Panels& to);
   void (*pair_cols)(const ConstMatrix& from, float* to, int64_t stride);
   void (*multiply)(const BlockProduct& product);

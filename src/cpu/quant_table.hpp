@@ -26,7 +26,7 @@ struct FactorProduct {
   int64_t a_stride;
   const float* b;
   int64_t b_stride;
-  float* out;
+  float* out;  ///< if dense, with a vector to spare after it
   int64_t out_stride;
   int64_t rows;
   int64_t cols;

@@ -173,7 +173,7 @@ SLANTILE_SUMS_KEPT static void stream_code_strips(const StreamProduct& product, 
   constexpr int64_t kCols = kStrips * kBlockWidth;
   constexpr int kVectors = kCols / V::kLanes;
   constexpr int64_t kLine = kBlockWidth * kWordBytes;
-  constexpr int64_t kAhead = 1024;
+  constexpr int64_t kAhead = 2048;
   CodeTile<V, kFormat, kRows, kVectors> tile;
   tile.totals = product.sums + col * F32::kSize;
   tile.stride = product.sums_stride * F32::kSize;

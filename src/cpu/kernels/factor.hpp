@@ -74,8 +74,10 @@ template <class V, int kVectors>
 SLANTILE_LOCAL void factor_panel(const FactorProduct& product, int64_t left) {
   constexpr int kMostPairs = smaller(V::kFactorSums / kVectors / 2, 4);
   constexpr int64_t kCols = int64_t{kVectors} * V::kLanes;
-  const int64_t cols = product.pads_out ? kCols : smaller(kCols, product.cols - left);
   const int64_t stride = product.out_stride;
+  // If this panel is the whole of dense rows, what overruns a row is overwritten by the next.
+  const bool overruns = product.pads_out || (left == 0 && product.cols == stride);
+  const int64_t cols = overruns ? kCols : smaller(kCols, product.cols - left);
   float staged[2 * kMostPairs][kCols];
   for (int64_t top = 0; top < product.rows;) {
     const int64_t pairs = next_tile_rows((product.rows - top + 1) / 2, kMostPairs);
