@@ -6,6 +6,7 @@
 #include <cctype>
 #include <cmath>
 #include <cstdio>
+#include <cstring>
 #include <exception>
 
 #include "base/math.hpp"
@@ -23,6 +24,7 @@ extern "C" {
 [[gnu::weak]] void xerbla_(const char* routine, const int* position, size_t routine_length);
 [[gnu::weak]] void cblas_xerbla(int position, const char* routine, const char* format, ...);
 [[gnu::weak]] extern int RowMajorStrg;
+[[gnu::weak]] void mkl_serv_get_version(void* version);
 }
 #pragma GCC visibility pop
 
@@ -51,12 +53,13 @@ void warn_once(const std::exception& error) {
   std::fprintf(stderr, "libslantile_blas: %s. Using a slow loop instead.\n", error.what());
 }
 
-void print_illegal(const char* routine, int position) {
+void report(const char* routine, int position) {
+  if (xerbla_ != nullptr) return xerbla_(routine, &position, std::strlen(routine));
   std::fprintf(stderr, "libslantile_blas: parameter %d of %s has an illegal value\n", position,
                routine);
 }
 
-/// In the kernels' order of summation, and so with their bits. It allocates nothing.
+/// In the FMA kernels' order of summation, and so with their bits. It allocates nothing.
 void multiply_plainly(const ConstMatrix& a, const ConstMatrix& b, const Matrix& c, float alpha,
                       float beta) {
   const cpu::DefaultFloatMode mode;
@@ -141,7 +144,8 @@ void cblas_gemm(const char* routine, DType dtype, int layout, int m, int n, int 
         kRowMajorPosition[static_cast<size_t>(gemm(dtype, n, m, k, alpha, b, a, beta, c, ldc))];
   }
   if (position == 0) return;
-  if (cblas_xerbla == nullptr) return print_illegal(routine, position);
+  // MKL's cblas_xerbla takes other arguments, and only passes them on to xerbla.
+  if (cblas_xerbla == nullptr || mkl_serv_get_version != nullptr) return report(routine, position);
   // While this is set, the reference's handler would swap the positions once more.
   if (&RowMajorStrg != nullptr) RowMajorStrg = 0;
   cblas_xerbla(position, routine, "");
@@ -197,9 +201,7 @@ void sgemm_(const char* trans_a, const char* trans_b, const int* m, const int* n
             const float* beta, float* c, const int* ldc) {
   const int position = gemm(DType::f32, *m, *n, *k, *alpha, {form_of(trans_a), a, *lda},
                             {form_of(trans_b), b, *ldb}, *beta, c, *ldc);
-  if (position == 0) return;
-  if (xerbla_ == nullptr) return print_illegal("sgemm", position);
-  xerbla_("SGEMM ", &position, 6);
+  if (position != 0) report("SGEMM ", position);
 }
 }
 #pragma GCC visibility pop

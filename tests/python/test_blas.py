@@ -135,18 +135,35 @@ def test_an_output_that_overlaps_the_inputs_gets_their_product(capfd):
     assert capfd.readouterr().err == ""
 
 
-def test_without_a_handler_an_illegal_argument_is_printed(capfd):
-    c = np.ones((2, 2), F32)
-    one, at = ctypes.c_float(1), ctypes.c_void_p(c.ctypes.data)
-    ctypes.CDLL(library()).cblas_sgemm(
-        ROW_MAJOR, PLAIN, PLAIN, 2, 2, 2, one, at, 1, at, 2, one, at, 2
-    )
-    assert "parameter 9 of cblas_sgemm" in capfd.readouterr().err
-    assert (c == 1).all()
+def after_an_illegal_argument(*loaded):
+    """What a fresh process prints, since this one may have loaded a handler."""
+    script = f"""if True:
+        import ctypes
+        for path in {loaded!r}:
+            ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+        one, c = ctypes.c_float(1), (ctypes.c_float * 4)(1, 1, 1, 1)
+        sgemm = ctypes.CDLL({library()!r}).cblas_sgemm
+        sgemm({ROW_MAJOR}, {PLAIN}, {PLAIN}, 2, 2, 2, one, c, 1, c, 2, one, c, 2)
+        assert list(c) == [1, 1, 1, 1]
+    """
+    process = native.run(sys.executable, "-c", script)
+    return process.stdout + process.stderr
+
+
+def test_without_a_handler_an_illegal_argument_is_printed():
+    assert "parameter 9 of cblas_sgemm" in after_an_illegal_argument()
+
+
+def test_mkls_handler_hears_of_an_illegal_argument():
+    torch = pytest.importorskip("torch")
+    if not torch.backends.mkl.is_available():
+        pytest.skip("this PyTorch has no MKL")
+    printed = after_an_illegal_argument(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so"))
+    assert re.search("MKL ERROR: Parameter 9 .* cblas_sgemm", printed)
 
 
 @pytest.mark.parametrize("variable", ["SLANTILE_ISA", "SLANTILE_NUM_THREADS", "SLANTILE_AUTOTUNE"])
-def test_a_bad_setting_is_named_and_changes_no_bit(variable, tmp_path):
+def test_a_bad_setting_is_named_and_gives_the_bits_of_fmas(variable, tmp_path):
     script = f"""if True:
         import numpy as np, test_blas as t
         t.library = lambda: {library()!r}
@@ -157,7 +174,7 @@ def test_a_bad_setting_is_named_and_changes_no_bit(variable, tmp_path):
     process = native.run(sys.executable, "-c", script, PYTHONPATH=path, **{variable: "plenty"})
     assert f"{variable} is 'plenty'" in process.stderr
     a, b, c = random((9, 700)), random((700, 5), seed=1), random((9, 5), F32)
-    assert_same_bits(np.load(tmp_path / "c.npy"), st.matmul(a, b, alpha=0.3, beta=1.7, out=c))
+    assert_same_bits(np.load(tmp_path / "c.npy"), st.matmul(a.astype(F32), b, alpha=0.3, beta=1.7, out=c))
 
 
 @pytest.fixture(scope="module")

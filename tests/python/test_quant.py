@@ -161,10 +161,9 @@ def test_integer_products_are_exact(isa, format):
 def test_a_token_has_the_same_bits_alone_and_in_a_batch(format):
     x, p1, p2 = random((70, 32 * 48)), random((32, 32), seed=1), random((48, 48), seed=2)
     wq = weights_for(random((100, 32 * 48), seed=3), format)
-    batch = st.quant_matmul(st.flat_quant(x, p1, p2, format=format), wq)
     for isa in st.info()["isas"]:
         st.set_isa(isa)
-        if isa in NATIVE_BF16:  # these come last
+        if isa in ("portable", *NATIVE_BF16):  # each starts a family
             batch = st.quant_matmul(st.flat_quant(x, p1, p2, format=format), wq)
         for threads, rows in [(1, slice(69, 70)), (3, slice(0, 1)), (2, slice(5, 22))]:
             st.set_num_threads(threads)
