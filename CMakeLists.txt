@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.20)
-project(slantile VERSION 0.1.0 LANGUAGES CXX)
+project(slantile VERSION 0.2.0 LANGUAGES CXX)
 
 option(SLANTILE_TESTS "Build the C++ tests" OFF)
 option(SLANTILE_EXAMPLES "Build the C++ examples" OFF)

@@ -15,6 +15,7 @@ _LOOPBACK_ONLY = {
     "OMPI_MCA_btl_tcp_if_include": "lo",
     "OMPI_MCA_oob_tcp_if_include": "lo",
     "OMPI_MCA_osc": "^ucx,rdma",
+    "OMPI_MCA_mpi_yield_when_idle": 1,  # other suites share the cores
     "OMPI_ALLOW_RUN_AS_ROOT": 1,
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
     "OMP_NUM_THREADS": 1,
