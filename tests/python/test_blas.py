@@ -174,7 +174,9 @@ def test_a_bad_setting_is_named_and_gives_the_bits_of_fmas(variable, tmp_path):
     process = native.run(sys.executable, "-c", script, PYTHONPATH=path, **{variable: "plenty"})
     assert f"{variable} is 'plenty'" in process.stderr
     a, b, c = random((9, 700)), random((700, 5), seed=1), random((9, 5), F32)
-    assert_same_bits(np.load(tmp_path / "c.npy"), st.matmul(a.astype(F32), b, alpha=0.3, beta=1.7, out=c))
+    assert_same_bits(
+        np.load(tmp_path / "c.npy"), st.matmul(a.astype(F32), b, alpha=0.3, beta=1.7, out=c)
+    )
 
 
 @pytest.fixture(scope="module")

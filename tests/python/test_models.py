@@ -87,7 +87,7 @@ def test_the_loaded_model_is_the_one_that_calibration_measured(source, finished)
         model(tokens, output_hidden_states=True).hidden_states[1]
         for model in (build(), models.load(finished))
     )
-    error = ((got - exact).square().sum(-1) / exact.square().sum(-1)).mean().sqrt()
+    error = ((got - exact).square().sum(-1) / exact.square().sum(-1)).sqrt().mean()
     recorded = json.loads((finished / "slantile.json").read_text())["about"]["errors"][0]
     assert float(error) == pytest.approx(recorded, rel=2e-3)
 

@@ -35,7 +35,7 @@ def groups(x: Tensor, format: str) -> Tensor:
         return x.unsqueeze(1)
     if spare := -x.shape[1] % MX_BLOCK:
         x = functional.pad(x, (0, spare))
-    return x.unflatten(1, (-1, MX_BLOCK))
+    return torch.unflatten(x, 1, (-1, MX_BLOCK))
 
 
 def scale_for(peak: Tensor, format: str, clip: Tensor | float) -> Tensor:

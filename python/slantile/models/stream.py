@@ -9,22 +9,21 @@ from torch import Tensor
 from slantile import _core
 from slantile._model_settings import Scheme
 from slantile.models import gptq
-from slantile.models.algebra import importance, product, relative_error
+from slantile.models.algebra import importance, mean_square, product
 from slantile.models.architecture import DOWN, GATE_UP, OUT, QKV
-from slantile.models.block import Affine, Block, Site
+from slantile.models.block import Block, Site
 from slantile.models.layers import QuantizedLayer
 from slantile.models.learning import Recipe
 from slantile.torch import FlatQuantLinear
 
 _TOKENS_PER_BATCH = 1024
 # The Hessian's damping, relative to its mean diagonal, and what is added when there are as few
-# tokens as columns. Neighbouring tokens are alike, so a fit overfits sooner than their count says.
+# tokens as columns. Neighbouring tokens are alike, so GPTQ overfits sooner than their count says.
 _LEAST_DAMPING = 0.05
 _DAMPING_WHEN_SQUARE = 3.0
 
-# A batch of a site's inputs in the quantised model, what it should make of them (or the exact
-# inputs, for a site that only has to match the exact one), and how much each token counts.
-_Batch = tuple[Tensor, Tensor, Tensor | None]
+# Some of a site's inputs in the quantised model, and how much each token counts.
+_Batch = tuple[Tensor, Tensor | float]
 
 
 def _token_options(format: str, clip: float) -> dict[str, Any]:
@@ -33,36 +32,18 @@ def _token_options(format: str, clip: float) -> dict[str, Any]:
     return {"clip_ratio": float(torch.tensor(clip))}
 
 
-def _regress(
-    layers: Affine, recipe: Recipe, format: str, batches: Iterable[_Batch]
-) -> tuple[Tensor, Tensor]:
-    """The weights that best turn quantised tokens into the targets, and that fit's Hessian.
-
-    They differ from the exact weights by making up for errors that earlier layers have made. The
-    damping pulls them towards the exact ones, the more so when there are few tokens.
-    """
-    _, p1, p2 = recipe.transform
-    options = _token_options(format, recipe.token_clip)
-    size = layers.weight.shape[1]
-    hessian, cross, count = layers.weight.new_zeros(size, size), None, 0
-    for inputs, targets, counts in batches:
-        tokens = _core.dequantize(_core.flat_quant(inputs, p1, p2, format=format, **options))
-        if counts is not None:
-            targets = targets if layers.bias is None else targets - layers.bias
-            tokens, targets = tokens.mul_(counts), targets * counts
+def _hessian(p1: Tensor, p2: Tensor, batches: Iterable[_Batch], **options: Any) -> Tensor:
+    """Of a site's error in its weights, on tokens as the kernels quantise them."""
+    size = len(p1) * len(p2)
+    hessian, count = p1.new_zeros(size, size), 0
+    for inputs, counts in batches:
+        tokens = _core.dequantize(_core.flat_quant(inputs, p1, p2, **options)).mul_(counts)
         hessian += product(tokens.T, tokens)
-        cross = product(targets.T, tokens) + (0 if cross is None else cross)
         count += len(tokens)
-    assert cross is not None
-    if counts is None:
-        cross = product(layers.weight, cross)
-
     share = _LEAST_DAMPING + _DAMPING_WHEN_SQUARE * size / count
     damping = (hessian.diagonal().mean() * share).clamp(min=1e-30)
     hessian.diagonal().add_(damping)
-    cross += damping * recipe.transform.of_weights(layers.weight)
-    weight = torch.cholesky_solve(cross.T, torch.linalg.cholesky(hessian)).T.contiguous()
-    return weight, hessian / damping
+    return hessian / damping
 
 
 class Stream:
@@ -93,12 +74,12 @@ class Stream:
         self.quantised = self._each(lambda rows: block(rows, sites), self.quantised)
 
     def error(self) -> float:
-        """The root mean square of the tokens' relative errors."""
-        total = sum(
-            float(relative_error(self.quantised[b], self.exact[b])) * len(self.exact[b])
-            for b in self._batches
-        )
-        return float((total / len(self.exact)) ** 0.5)
+        """The mean of the tokens' relative errors."""
+        total = 0.0
+        for b in self._batches:
+            sizes = mean_square(self.quantised[b] - self.exact[b]).sqrt()
+            total += float((sizes * importance(self.exact[b])).sum())
+        return total / len(self.exact)
 
     def quantize(
         self,
@@ -117,14 +98,17 @@ class Stream:
         def round_site(site: int, batches: Iterator[_Batch]) -> FlatQuantLinear:
             layers, (transform, token_clip, weight_clip) = block.sites[site], recipes[site]
             transform = transform._replace(scale=torch.ones_like(transform.scale))
+            options = _token_options(scheme.activations, token_clip)
+            # The aim is the exact weights. Fitting them to undo earlier errors would let one odd
+            # token erase the huge activations of attention sinks, and gains nothing on other text.
+            weight = transform.of_weights(layers.weight)
             if compensate:
-                recipe = Recipe(transform, token_clip, weight_clip)
-                weight, hessian = _regress(layers, recipe, scheme.activations, batches)
+                hessian = _hessian(
+                    transform.p1, transform.p2, batches, format=scheme.activations, **options
+                )
                 codes = gptq.round_with_feedback(weight, hessian, scheme.weights, weight_clip)
             else:
-                weight = transform.of_weights(layers.weight)
                 codes = gptq.round_to_nearest(weight, scheme.weights, weight_clip)
-            options = _token_options(scheme.activations, token_clip)
             rounded.append(
                 QuantizedLayer(
                     codes, layers.bias, transform.p1, transform.p2, scheme.activations, **options
@@ -133,19 +117,17 @@ class Stream:
             on_site()
             return rounded[-1].module(torch.float32)
 
-        def matching(site: int, exact: Tensor) -> Iterator[_Batch]:
-            for b in self._batches:
-                yield block.normalised(rows[b], site), block.normalised(exact[b], site), None
+        def normalised(site: int) -> Iterator[_Batch]:
+            return ((block.normalised(rows[b], site), 1.0) for b in self._batches)
 
         def reaching(inputs: Callable[[slice], Tensor], exact: Tensor) -> Iterator[_Batch]:
-            for b in self._batches:
-                yield inputs(b), exact[b] - rows[b], importance(exact[b])
+            return ((inputs(b), importance(exact[b])) for b in self._batches)
 
         rows, (middle, end) = self.quantised, exact_states
-        qkv = round_site(QKV, matching(QKV, self.exact))
+        qkv = round_site(QKV, normalised(QKV))
         heads = self._each(lambda batch: block.attended(batch, qkv), rows)
         rows += self._each(round_site(OUT, reaching(heads.__getitem__, middle)), heads)
-        gate_up = round_site(GATE_UP, matching(GATE_UP, middle))
+        gate_up = round_site(GATE_UP, normalised(GATE_UP))
         down = round_site(DOWN, reaching(lambda b: block.gated(rows[b], gate_up), end))
         rows += self._each(lambda batch: down(block.gated(batch, gate_up)), rows)
         self.exact = end
