@@ -134,7 +134,7 @@ def test_the_benchmark_checks_and_times_a_small_model(phase):
     row = suite.Row("small", lambda session, dtype: phase(shape, "w4a8", session, dtype))
     result = row.measure(suite.Session(Timer(0, 1), None), "bfloat16")
     assert [timing.name for timing in result.timings] == ["slantile", "stock f32", "stock bf16"]
-    assert 0 < result.subject.error < 0.5
+    assert 0.1 < result.subject.error < 0.6
     assert 0.25 < result.facts["quantised layers' share of bf16 bytes"] < 0.3
 
 
