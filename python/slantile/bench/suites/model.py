@@ -122,7 +122,7 @@ class _Models:
         return last
 
     def check_layers(self, logits: "Tensor", _turn: int) -> float:
-        """Each on its own input, since random blocks magnify 4-bit errors until logits say little."""
+        """Each on its own input: random blocks magnify 4-bit errors until logits say little."""
         errors = []
 
         def compare(exact: Any, _layer: Any, inputs: tuple["Tensor"], output: "Tensor") -> None:
