@@ -114,11 +114,13 @@ void Call::fail_together(const std::optional<Error>& own) {
 }
 
 void Call::settle(FunctionRef<Terms()> describe) {
-  Terms own{.failed = true};
+  Terms own;
   std::optional<Error> error;
   try {
     own = reporting_bad_alloc(describe);
   } catch (const Error& thrown) {
+    // Not before the call: on AArch64, g++ 12 drops that store although the call can throw.
+    own = {.failed = true};
     error = thrown;
   }
   std::vector<Terms>& all = state_.mail->terms;
