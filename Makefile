@@ -51,8 +51,10 @@ run: .venv/installed
 # Jobs start in this order, so the longest come first.
 test: test-python test-native test-wheel test-sanitizers test-threads
 ifeq ($(shell uname -sm),Linux x86_64)
-test: test-aarch64 test-bochs test-cuda test-model test-nehalem test-haswell test-symbols
-test-full: test-bochs3
+# Where the processor has the sets that Bochs emulates, test-native has run them.
+test: test-aarch64 $(if $(shell grep -m1 -o avx512_vnni /proc/cpuinfo),,test-bochs)
+test: test-cuda test-model test-nehalem test-haswell test-symbols
+test-full: test-bochs test-bochs3
 else
 test:
 	@echo "SKIPPED the emulated runs, the model and the CUDA twin: they need an x86-64 Linux host"

@@ -18,6 +18,8 @@ constexpr const char* kFilter =
     // The CPU's own plans, threads, floating-point mode and BLAS interface.
     "-Arguments.Plans:SameBits.AnyThreadCount:FlatQuant.ThreadsShareAToken:Numerics.*Mode*:Dot."
     "RefusesBadVectors:"
+    // The orders of the CPU's families.
+    "SameBits.EachFamily*:"
     // The sign of a sum that underflows, which the zeros that pad K do not keep.
     "Numerics.SumsThatUnderflowKeepTheirSign:"
     // Lengths that are clamped here.
