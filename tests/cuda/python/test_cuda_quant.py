@@ -127,7 +127,7 @@ def test_packed_weights_are_the_cpus(format):
         st.pack(st.quantize(normal(2, 8), "int8"))
 
 
-def test_the_quantised_layer():
+def test_the_quantised_layer(monkeypatch):
     linear = torch.nn.Linear(64, 24, device=DEVICE, dtype=torch.bfloat16)
     factor = torch.eye(8, device=DEVICE)
     layer = FlatQuantLinear.from_linear(linear, factor, factor)
@@ -136,4 +136,5 @@ def test_the_quantised_layer():
         weight = st.quantize(linear.weight)
         expected = st.quant_matmul(st.quantize(x), weight, bias=linear.bias, out_dtype=x.dtype)
         assert_same(layer(x), expected)
-        assert_same(layer._multiply_through_ops(x, x.dtype), expected)
+        monkeypatch.setattr("slantile.torch.quant_linear._needs_operators", lambda: True)
+        assert_same(layer(x), expected)
