@@ -272,13 +272,14 @@ test-bochs: static
 
 # The guest cannot switch between threads that use AMX, so one thread does every worker's part.
 bochs3 = SLANTILE_TEST_SCALE=0.1 SLANTILE_TEST_ISAS=$(2) OMP_THREAD_LIMIT=1 $(PYTHON) tests/emulated/bochs.py \
-  --timeout 3600 --cpu $(1) build/release/$(emulated):Threads.*:TensorParallel.*
+  --timeout 3600 --cpu $(1) build/release/$(emulated):Threads.*:TensorParallel.*$(3)
+# Where Bochs 3.0's AMX is at odds with Intel's manual; docs/testing.md has the details.
+amiss := :QuantMatmul.*:COperators.QuantisedLayer:FlatQuant.ValuesAroundTheSmallestNormal
 test-bochs3: static
 	$(call with,googletest bochs-bin cpio lz4 zstd apt-get,$(call bochs3,arrow_lake,avx_vnni) && \
-	  $(call bochs3,sapphire_rapids,$(native_bf16)))
+	  $(call bochs3,sapphire_rapids,avx512_bf16) && $(call bochs3,sapphire_rapids,amx,$(amiss)))
 
-native_bf16 := avx512_bf16,amx
-modelled := avx_vnni,$(native_bf16)
+modelled := avx_vnni,avx512_bf16,amx
 test-model: release
 	$(call with,googletest,$(PYTHON) tests/model/check_code.py build/release && \
 	  $(call ninja,release,slantile_model_tests) && SLANTILE_TEST_SCALE=$(MODEL_SCALE) \
