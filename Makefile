@@ -296,7 +296,7 @@ aarch64 += -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1 \
 test-aarch64: release
 	$(call with,googletest aarch64-linux-gnu-g++ qemu-aarch64,$(call cmake,aarch64,$(aarch64)) && \
 	  $(call ninja,aarch64,slantile_tests_static) && SLANTILE_TEST_SCALE=$(QEMU_SCALE) \
-	  tests/emulated/aarch64.sh build/aarch64/$(tests)_static build/release/$(tests))
+	  tests/emulated/aarch64.sh build/aarch64/$(tests)_static)
 
 # ---- Lint
 
