@@ -235,13 +235,13 @@ test-cuda-build: static
 	  build/release/tests/cuda/slantile_cuda_probe)
 
 test-cuda-twin: sanitized
-	$(call with,googletest,$(call ninja,sanitize,slantile_twin_tests) && seq 0 $$(($(JOBS) - 1)) | \
+	$(call with,googletest,$(call ninja,sanitize,slantile_cuda_emulator_tests) && seq 0 $$(($(JOBS) - 1)) | \
 	  xargs -P$(JOBS) -I{} env GTEST_TOTAL_SHARDS=$(JOBS) GTEST_SHARD_INDEX={} \
-	  SLANTILE_TEST_SCALE=$(TWIN_SCALE) build/sanitize/tests/cuda/slantile_twin_tests $(brief))
+	  SLANTILE_TEST_SCALE=$(TWIN_SCALE) build/sanitize/tests/cuda/slantile_cuda_emulator_tests $(brief))
 
 test-cuda-python: release $(packages)
-	$(call with,googletest,$(call ninja,release,slantile_twin_core) && \
-	  SLANTILE_TWIN_CORE=$(CURDIR)/build/release/tests/cuda/_core.so PYTHONPATH=$(CURDIR)/python \
+	$(call with,googletest,$(call ninja,release,slantile_cuda_emulator_core) && \
+	  SLANTILE_EMULATOR_CORE=$(CURDIR)/build/release/tests/cuda/_core.so PYTHONPATH=$(CURDIR)/python \
 	  $(VENV)/bin/python -m pytest -q -rfE tests/cuda/python)
 
 # It installs nothing: $(PYTHON) has the packages, and $(CUTLASS) the headers.
@@ -250,7 +250,7 @@ test-gpu:
 	  $(if $(REPORT),--report $(REPORT))
 
 test-symbols: static
-	$(call with,googletest,tests/emulated/check_symbols.sh build/release)
+	$(call with,googletest,tests/check_symbols.sh build/release)
 
 # qemu would warn of each system-level feature that it lacks, for each thread.
 quietly := ,check=off
@@ -268,10 +268,10 @@ BOCHS_ISAS ?= avx512,avx512_vnni
 test-bochs: static
 	$(call with,googletest bochs-bin cpio lz4 apt-get,SLANTILE_TEST_SCALE=$(BOCHS_SCALE) \
 	  SLANTILE_TEST_ISAS=$(BOCHS_ISAS) OMP_WAIT_POLICY=passive \
-	  $(PYTHON) tests/emulated/bochs.py --timeout 3600 build/release/$(emulated))
+	  $(PYTHON) tests/emulators/bochs/bochs.py --timeout 3600 build/release/$(emulated))
 
 # The guest cannot switch between threads that use AMX, so one thread does every worker's part.
-bochs3 = SLANTILE_TEST_SCALE=0.1 SLANTILE_TEST_ISAS=$(2) OMP_THREAD_LIMIT=1 $(PYTHON) tests/emulated/bochs.py \
+bochs3 = SLANTILE_TEST_SCALE=0.1 SLANTILE_TEST_ISAS=$(2) OMP_THREAD_LIMIT=1 $(PYTHON) tests/emulators/bochs/bochs.py \
   --timeout 3600 --cpu $(1) build/release/$(emulated):Threads.*:TensorParallel.*$(3)
 # Where Bochs 3.0's AMX is at odds with Intel's manual; docs/testing.md has the details.
 amiss := :QuantMatmul.*:COperators.QuantisedLayer:FlatQuant.ValuesAroundTheSmallestNormal
@@ -281,9 +281,9 @@ test-bochs3: static
 
 modelled := avx_vnni,avx512_bf16,amx
 test-model: release
-	$(call with,googletest,$(PYTHON) tests/model/check_code.py build/release && \
-	  $(call ninja,release,slantile_model_tests) && SLANTILE_TEST_SCALE=$(MODEL_SCALE) \
-	  SLANTILE_TEST_ISAS=$(modelled) build/release/tests/model/slantile_model_tests $(brief))
+	$(call with,googletest,$(PYTHON) tests/emulators/isa/check_code.py build/release && \
+	  $(call ninja,release,slantile_isa_emulator_tests) && SLANTILE_TEST_SCALE=$(MODEL_SCALE) \
+	  SLANTILE_TEST_ISAS=$(modelled) build/release/tests/emulators/isa/slantile_isa_emulator_tests $(brief))
 
 test-clang: $(environment)
 	$(call with,googletest clang++,$(call cmake,clang,-DCMAKE_CXX_COMPILER=clang++) && \
@@ -292,11 +292,11 @@ test-clang: $(environment)
 aarch64 := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DSLANTILE_GTEST_SOURCE=/usr/src/googletest/googletest
 aarch64 += -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1 \
-  -DCMAKE_PROJECT_INCLUDE=$(CURDIR)/tests/emulated/quick_build.cmake
+  -DCMAKE_PROJECT_INCLUDE=$(CURDIR)/tests/emulators/qemu/quick_build.cmake
 test-aarch64: release
 	$(call with,googletest aarch64-linux-gnu-g++ qemu-aarch64,$(call cmake,aarch64,$(aarch64)) && \
 	  $(call ninja,aarch64,slantile_tests_static) && SLANTILE_TEST_SCALE=$(QEMU_SCALE) \
-	  tests/emulated/aarch64.sh build/aarch64/$(tests)_static)
+	  tests/emulators/qemu/aarch64.sh build/aarch64/$(tests)_static)
 
 # ---- Lint
 
@@ -313,7 +313,7 @@ lint-python: $(packages)
 
 # The twin compiles the other kernels as C++, which clang-tidy can read.
 nvcc_only := %/hopper.cu %/runtime.cu %/layouts_check.cu
-aarch64_only := $(wildcard src/cpu/isa/neon*.cpp)
+aarch64_only := $(wildcard src/cpu/simd/arm/neon*.cpp)
 # It cannot read g++'s precompiled headers, so it has a folder of its own, where nothing is built.
 tidy := clang-tidy --quiet --extra-arg=-fno-caret-diagnostics
 lint-tidy: $(environment)
@@ -325,7 +325,7 @@ lint-tidy: $(environment)
 
 # With the files that have a branch for it. The cross compiler brings the headers.
 lint-aarch64:
-	$(call with,clang-tidy aarch64-linux-gnu-g++,$(tidy) $(aarch64_only) src/cpu/processor.cpp src/cpu/parallel.cpp \
+	$(call with,clang-tidy aarch64-linux-gnu-g++,$(tidy) $(aarch64_only) src/cpu/detect.cpp src/runtime/threads.cpp \
 	  -- --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+i8mm -std=c++20 -Iinclude -Isrc \
 	  -Wall -Wextra -Wno-missing-field-initializers)
 

@@ -3,25 +3,9 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
-  bindings/array.cpp
-  bindings/blocked.cpp
-  bindings/ceiling.cpp
-  bindings/cuda_rank.cpp
-  bindings/dist.cpp
-  bindings/dlpack.cpp
-  bindings/masked.cpp
-  bindings/matmul.cpp
-  bindings/module.cpp
-  bindings/numpy.cpp
-  bindings/operand.cpp
-  bindings/placement.cpp
-  bindings/plan.cpp
-  bindings/quant.cpp
-  bindings/quantized.cpp
-  bindings/torch.cpp
-  bindings/transports.cpp
-)
+file(GLOB_RECURSE bindings CONFIGURE_DEPENDS bindings/*.cpp)
+nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${bindings})
+target_include_directories(_core PRIVATE bindings)
 target_link_libraries(_core PRIVATE slantile Python::NumPy)
 target_compile_definitions(_core PRIVATE SLANTILE_PACKAGE_VERSION="${PROJECT_VERSION}")
 # Export nothing of the static library, so that it cannot stand in for another package's symbols.

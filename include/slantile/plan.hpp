@@ -9,12 +9,13 @@
 #include <vector>
 
 #include "slantile/dtype.hpp"
+#include "slantile/formats.hpp"
 #include "slantile/tile_order.hpp"
 
 #pragma GCC visibility push(default)
 namespace slantile {
 
-enum class Operator : uint8_t { matmul, masked_bmm, grouped_matmul };
+enum class Operator : uint8_t { matmul, masked_bmm, grouped_matmul, quant_matmul };
 
 /// How an operand lies in memory. The `b` of a linear layer, stored [N, K], is `col`.
 enum class Layout : uint8_t { row, col, nz, nz_transposed, strided };
@@ -43,6 +44,10 @@ struct Problem {
   Layout b_layout = Layout::row;  ///< a packed `b` is `nz`
   Operator op = Operator::matmul;
   int64_t batch = 1;
+  /// Only `quant_matmul` has formats. It ignores the types and `a_layout`, and its weights are `nz`
+  /// if they are packed.
+  QuantFormat a_format = QuantFormat::int8;
+  QuantFormat b_format = QuantFormat::int4;
 
   bool operator==(const Problem&) const = default;
 };

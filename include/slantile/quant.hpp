@@ -8,38 +8,15 @@
 #include <string>
 #include <string_view>
 
+#include "slantile/formats.hpp"
+#include "slantile/plan.hpp"
 #include "slantile/view.hpp"
 
 #pragma GCC visibility push(default)
 namespace slantile {
 
-enum class QuantFormat : uint8_t {
-  int4,   ///< two's complement, the even element in the low nibble; an f32 scale for each row
-  int8,   ///< an f32 scale for each row
-  mxfp4,  ///< E2M1, in nibbles as int4 is; an E8M0 scale for each kMxBlock values of a row
-};
-
-std::string_view name_of(QuantFormat format);
-QuantFormat parse_quant_format(std::string_view name);
-
-inline constexpr int64_t kMxBlock = 32;
-
 /// The most rows that `p1` or `p2` may have.
 inline constexpr int64_t kLargestFactor = 256;
-
-// The types and widths of the two arrays that hold rows of `cols` values.
-constexpr DType code_dtype(QuantFormat format) {
-  return format == QuantFormat::int8 ? DType::i8 : DType::u8;
-}
-constexpr DType scale_dtype(QuantFormat format) {
-  return format == QuantFormat::mxfp4 ? DType::u8 : DType::f32;
-}
-constexpr int64_t code_cols(QuantFormat format, int64_t cols) {
-  return format == QuantFormat::int8 ? cols : (cols + 1) / 2;
-}
-constexpr int64_t scale_cols(QuantFormat format, int64_t cols) {
-  return format == QuantFormat::mxfp4 ? (cols + kMxBlock - 1) / kMxBlock : 1;
-}
 
 /// A view of quantised rows. Both arrays may have any strides.
 template <class Byte>
@@ -171,6 +148,7 @@ constexpr int64_t longest_quant_row(QuantFormat x_format) {
 
 struct QuantMatmulOptions {
   std::optional<ConstVector> bias;  ///< [O], of any operand type
+  std::optional<Plan> plan;
 };
 
 /// out [T, O] = dequantize(x) [T, H] @ dequantize(w) [O, H] ^T + bias, for int4 x int4, int8 x int4

@@ -6,6 +6,7 @@
 #include "slantile/dist.hpp"
 #include "slantile/dot.hpp"
 #include "slantile/error.hpp"
+#include "slantile/formats.hpp"
 #include "slantile/masked.hpp"
 #include "slantile/matmul.hpp"
 #include "slantile/pack.hpp"

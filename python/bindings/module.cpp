@@ -3,7 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "interop.hpp"
+#include "interop/interop.hpp"
 #include "slantile/cuda.hpp"
 #include "slantile/runtime.hpp"
 

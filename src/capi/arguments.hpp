@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/fail.hpp"
-#include "ops/validate.hpp"
+#include "ops/checks/views.hpp"
 #include "slantile/cuda.hpp"
 #include "slantile/slantile.h"
 

@@ -10,9 +10,9 @@
 #include <exception>
 
 #include "base/math.hpp"
-#include "cpu/float_mode.hpp"
-#include "cpu/kernel_table.hpp"
+#include "cpu/gemm/kernels.hpp"
 #include "format/floats.hpp"
+#include "runtime/float_mode.hpp"
 #include "slantile/dot.hpp"
 #include "slantile/matmul.hpp"
 #include "slantile/pack.hpp"

@@ -1,7 +1,7 @@
+#include "ops/checks/products.hpp"
 #include "base/buffer.hpp"
 #include "capi/arguments.hpp"
 #include "capi/status.hpp"
-#include "ops/product_checks.hpp"
 #include "slantile/dot.hpp"
 #include "slantile/pack.hpp"
 

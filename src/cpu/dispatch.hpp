@@ -5,9 +5,9 @@
 #include <string_view>
 #include <vector>
 
-#include "cpu/kernel_table.hpp"
-#include "cpu/pair_table.hpp"
-#include "cpu/quant_table.hpp"
+#include "cpu/gemm/bf16/kernels.hpp"
+#include "cpu/gemm/int/kernels.hpp"
+#include "cpu/gemm/kernels.hpp"
 
 namespace slantile::cpu {
 

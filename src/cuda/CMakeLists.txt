@@ -1,8 +1,9 @@
 # The host twin in tests/cuda uses these two parts too, with or without CUDA.
-set(kernels dot.cu flat_quant.cu general.cu matrices.cu quant_matmul.cu quantize.cu ragged.cu)
+set(kernels dot.cu matrices.cu gemm/general.cu gemm/ragged.cu quant/flat_quant.cu
+            quant/quant_matmul.cu quant/quantize.cu)
 add_library(slantile_cuda_host OBJECT EXCLUDE_FROM_ALL
-  driver.cpp
-  planner.cpp
+  gemm/driver.cpp
+  gemm/planner.cpp
   ../ops/cuda/matrices.cpp
   ../ops/cuda/planning.cpp
   ../ops/cuda/products.cpp
@@ -15,11 +16,11 @@ if(NOT slantile_with_cuda)
   return()
 endif()
 
-slantile_cuda_objects(slantile_kernels "${SLANTILE_CUDA_ARCHITECTURES}" runtime.cu ${kernels})
+slantile_cuda_objects(slantile_kernels "${SLANTILE_CUDA_ARCHITECTURES}" runtime/runtime.cu ${kernels})
 if(slantile_cutlass)
-  slantile_cuda_objects(slantile_hopper 90a-real hopper.cu)
+  slantile_cuda_objects(slantile_hopper 90a-real gemm/hopper.cu)
 else()
-  add_library(slantile_hopper OBJECT EXCLUDE_FROM_ALL hopper_absent.cpp)
+  add_library(slantile_hopper OBJECT EXCLUDE_FROM_ALL gemm/hopper_absent.cpp)
   target_include_directories(slantile_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include ..)
 endif()
 

@@ -1,7 +1,7 @@
 // Eight products are summed in f32, and those sums in f64: by a thread, by its block, and by a
 // second kernel. The number of blocks depends on the length alone, and so does the order.
-#include "cuda/products.hpp"
-#include "cuda/values.hpp"
+#include "cuda/gemm/batch.hpp"
+#include "cuda/runtime/values.hpp"
 
 namespace slantile::cuda {
 namespace {

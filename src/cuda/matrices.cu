@@ -1,6 +1,6 @@
 // The local work of the tensor-parallel operators, apart from their products.
 #include "cuda/matrices.hpp"
-#include "cuda/values.hpp"
+#include "cuda/runtime/values.hpp"
 
 namespace slantile::cuda {
 namespace {

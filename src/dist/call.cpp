@@ -8,7 +8,7 @@
 #include "base/fail.hpp"
 #include "dist/abandon.hpp"
 #include "dist/cpu_device.hpp"
-#include "ops/validate.hpp"
+#include "ops/checks/views.hpp"
 
 namespace slantile::dist {
 namespace {

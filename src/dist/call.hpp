@@ -8,8 +8,8 @@
 
 #include "base/function_ref.hpp"
 #include "base/math.hpp"
+#include "dist/call_header.hpp"
 #include "dist/rounds.hpp"
-#include "dist/terms.hpp"
 #include "slantile/dist.hpp"
 
 namespace slantile::dist {

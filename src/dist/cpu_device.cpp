@@ -6,10 +6,10 @@
 
 #include "base/math.hpp"
 #include "cpu/dispatch.hpp"
-#include "cpu/parallel.hpp"
 #include "dist/abandon.hpp"
+#include "ops/checks/views.hpp"
 #include "ops/planning.hpp"
-#include "ops/validate.hpp"
+#include "runtime/threads.hpp"
 #include "slantile/matmul.hpp"
 #include "slantile/pack.hpp"
 

@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "dist/call.hpp"
-#include "ops/overlap.hpp"
-#include "ops/validate.hpp"
+#include "ops/checks/aliasing.hpp"
+#include "ops/checks/views.hpp"
 #include "schedule/chunks.hpp"
 
 namespace slantile::dist {

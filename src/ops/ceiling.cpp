@@ -9,7 +9,7 @@
 #include "base/fail.hpp"
 #include "base/math.hpp"
 #include "cpu/dispatch.hpp"
-#include "cpu/parallel.hpp"
+#include "runtime/threads.hpp"
 
 namespace slantile {
 namespace {

@@ -6,9 +6,9 @@
 
 #include "base/math.hpp"
 #include "cpu/dispatch.hpp"
-#include "cpu/float_mode.hpp"
-#include "cpu/parallel.hpp"
-#include "ops/product_checks.hpp"
+#include "ops/checks/products.hpp"
+#include "runtime/float_mode.hpp"
+#include "runtime/threads.hpp"
 
 namespace slantile {
 namespace {

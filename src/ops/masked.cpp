@@ -4,12 +4,12 @@
 #include <cstring>
 
 #include "base/fail.hpp"
-#include "cpu/pair_product.hpp"
-#include "cpu/parallel.hpp"
+#include "cpu/gemm/bf16/operands.hpp"
 #include "format/floats.hpp"
+#include "ops/checks/lengths.hpp"
+#include "ops/checks/products.hpp"
 #include "ops/planning.hpp"
-#include "ops/product_checks.hpp"
-#include "ops/validity.hpp"
+#include "runtime/threads.hpp"
 #include "schedule/waves.hpp"
 
 namespace slantile::ops {

@@ -3,11 +3,11 @@
 #include <utility>
 
 #include "base/fail.hpp"
-#include "cpu/pair_product.hpp"
-#include "cpu/planner.hpp"
+#include "cpu/gemm/bf16/operands.hpp"
+#include "cpu/gemm/planner.hpp"
 #include "format/floats.hpp"
+#include "ops/checks/products.hpp"
 #include "ops/planning.hpp"
-#include "ops/product_checks.hpp"
 #include "schedule/waves.hpp"
 
 namespace slantile::ops {

@@ -5,10 +5,10 @@
 
 #include "base/buffer.hpp"
 #include "base/math.hpp"
-#include "cpu/parallel.hpp"
 #include "format/floats.hpp"
-#include "ops/overlap.hpp"
-#include "ops/validate.hpp"
+#include "ops/checks/aliasing.hpp"
+#include "ops/checks/views.hpp"
+#include "runtime/threads.hpp"
 
 namespace slantile {
 namespace {

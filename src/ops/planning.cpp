@@ -6,14 +6,14 @@
 
 #include "base/environment.hpp"
 #include "base/per_thread.hpp"
-#include "cpu/machine.hpp"
-#include "cpu/pair_product.hpp"
-#include "cpu/parallel.hpp"
-#include "cpu/planner.hpp"
-#include "ops/rehearsal.hpp"
-#include "ops/validate.hpp"
+#include "cpu/gemm/bf16/operands.hpp"
+#include "cpu/gemm/planner.hpp"
+#include "ops/checks/views.hpp"
+#include "ops/tuning_operands.hpp"
+#include "runtime/cpu_info.hpp"
+#include "runtime/threads.hpp"
 #include "tune/plan_cache.hpp"
-#include "tune/race.hpp"
+#include "tune/successive_halving.hpp"
 
 namespace slantile::ops {
 namespace {

@@ -2,11 +2,11 @@
 
 #include "base/buffer.hpp"
 #include "base/fail.hpp"
-#include "cpu/code_product.hpp"
-#include "cpu/encoder.hpp"
-#include "cpu/flat_quant.hpp"
-#include "cpu/parallel.hpp"
-#include "ops/quant_checks.hpp"
+#include "cpu/flat_quant/flat_quant.hpp"
+#include "cpu/gemm/int/operands.hpp"
+#include "cpu/quantize/encoder.hpp"
+#include "ops/checks/quant.hpp"
+#include "runtime/threads.hpp"
 
 namespace slantile {
 namespace {

@@ -1,8 +1,8 @@
 #include "slantile/runtime.hpp"
 
 #include "cpu/dispatch.hpp"
-#include "cpu/machine.hpp"
-#include "cpu/parallel.hpp"
+#include "runtime/cpu_info.hpp"
+#include "runtime/threads.hpp"
 #include "slantile/cuda.hpp"
 #include "tune/plan_cache.hpp"
 

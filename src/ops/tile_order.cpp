@@ -1,6 +1,6 @@
 #include "schedule/tile_order.hpp"
 
-#include "ops/validate.hpp"
+#include "ops/checks/views.hpp"
 
 namespace slantile {
 

@@ -7,8 +7,8 @@
 #include <thread>
 #include <vector>
 
-#include "cpu/machine.hpp"
 #include "rig/rig.hpp"
+#include "runtime/cpu_info.hpp"
 
 namespace slantile::rig {
 namespace {

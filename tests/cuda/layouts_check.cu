@@ -4,7 +4,7 @@
 #include <cute/atom/copy_traits_sm75.hpp>
 #include <cute/atom/mma_traits_sm80.hpp>
 
-#include "twin/layouts.hpp"
+#include "emulators/cuda/layouts.hpp"
 
 namespace slantile::twin {
 namespace {

@@ -3,9 +3,9 @@
 #include <iostream>
 #include <string>
 
+#include "emulators/cuda/runtime.hpp"
 #include "rig/c_views.hpp"
 #include "rig/rig.hpp"
-#include "twin/runtime.hpp"
 
 namespace {
 

@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "base/math.hpp"
+#include "emulators/cuda/runtime.hpp"
 #include "rig/rig.hpp"
-#include "twin/runtime.hpp"
 
 namespace slantile::rig {
 namespace {

@@ -1,8 +1,8 @@
 // The paths of the quantised kernels that the CPU's cases are too small or too unaligned to reach.
 #include "rig/quant.hpp"
 
+#include "emulators/cuda/runtime.hpp"
 #include "rig/rig.hpp"
-#include "twin/runtime.hpp"
 
 namespace slantile::rig {
 namespace {

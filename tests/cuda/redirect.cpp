@@ -2,8 +2,8 @@
 // CPU's own test files become the back end's conformance suite.
 #include <vector>
 
+#include "emulators/cuda/runtime.hpp"
 #include "rig/rig.hpp"
-#include "twin/runtime.hpp"
 
 namespace slantile {
 namespace {

@@ -1,7 +1,7 @@
 #include "cuda/matrices.hpp"
 
-#include "ops/overlap.hpp"
-#include "ops/validate.hpp"
+#include "ops/checks/aliasing.hpp"
+#include "ops/checks/views.hpp"
 
 namespace slantile::cuda {
 namespace {

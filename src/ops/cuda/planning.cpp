@@ -4,12 +4,12 @@
 #include <unordered_map>
 
 #include "base/fail.hpp"
-#include "cuda/driver.hpp"
-#include "cuda/planner.hpp"
+#include "cuda/gemm/driver.hpp"
+#include "cuda/gemm/planner.hpp"
 #include "ops/planning.hpp"
-#include "ops/rehearsal.hpp"
+#include "ops/tuning_operands.hpp"
 #include "tune/plan_cache.hpp"
-#include "tune/race.hpp"
+#include "tune/successive_halving.hpp"
 
 namespace slantile::cuda {
 namespace {

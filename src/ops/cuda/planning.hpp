@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "cuda/device.hpp"
+#include "cuda/runtime/device.hpp"
 
 namespace slantile::cuda {
 

@@ -1,8 +1,8 @@
+#include "ops/checks/products.hpp"
 #include "base/fail.hpp"
-#include "cuda/driver.hpp"
+#include "cuda/gemm/driver.hpp"
 #include "ops/cuda/planning.hpp"
 #include "ops/planning.hpp"
-#include "ops/product_checks.hpp"
 
 namespace slantile::cuda {
 namespace {

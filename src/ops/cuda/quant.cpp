@@ -1,10 +1,10 @@
-#include "cuda/quant.hpp"
+#include "cuda/quant/quant.hpp"
 
 #include <algorithm>
 
 #include "base/fail.hpp"
-#include "cuda/products.hpp"
-#include "ops/quant_checks.hpp"
+#include "cuda/gemm/batch.hpp"
+#include "ops/checks/quant.hpp"
 
 namespace slantile::cuda {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cpu/parallel.hpp"
 #include "rig/cases.hpp"
+#include "runtime/threads.hpp"
 #include "slantile/matmul.hpp"
 #include "slantile/runtime.hpp"
 

@@ -1,4 +1,4 @@
-"""Puts the package on the host twin of the CUDA back end, if SLANTILE_TWIN_CORE names its build.
+"""Puts the package on the host twin of the CUDA back end, if SLANTILE_EMULATOR_CORE names its build.
 
 Every torch tensor then reports that it is on cuda:0, and NumPy arrays stay on the CPU.
 """
@@ -10,7 +10,7 @@ import sys
 
 import torch
 
-CORE = os.environ.get("SLANTILE_TWIN_CORE")
+CORE = os.environ.get("SLANTILE_EMULATOR_CORE")
 _DLPACK_CUDA = 2
 _Describe = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_int32))
 _NAME = b"dlpack_exchange_api"

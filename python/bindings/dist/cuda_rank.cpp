@@ -1,0 +1,92 @@
+#include "dist/cuda_rank.hpp"
+
+#include <algorithm>
+
+#include "interop/array.hpp"
+
+namespace slantile::python {
+namespace {
+
+class CudaRank final : public dist::Device {
+ public:
+  CudaRank(nb::object workspace, const cuda::Stream& stream)
+      : workspace_(std::move(workspace)), stream_(stream) {}
+
+  /// Also the first moment at which this call has the group to itself.
+  void check() const override {
+    cuda::plan(stream_, {});
+    call("begin", stream_.device);
+  }
+
+  /// A chunk has to fill a large GPU several times over, and outlast the start of a round.
+  [[nodiscard]] int64_t chunks_for(int64_t m, int64_t k, int64_t n) const override {
+    constexpr double kChunkRows = 512;
+    constexpr double kLeastWork = 0x1p34;
+    constexpr double kMostChunks = 8;
+    const auto rows = static_cast<double>(m);
+    const double work = rows * static_cast<double>(k) * static_cast<double>(n);
+    return static_cast<int64_t>(std::min({rows / kChunkRows, work / kLeastWork, kMostChunks}));
+  }
+
+  std::byte* workspace(int64_t bytes) override {
+    return reinterpret_cast<std::byte*>(call("reserve", bytes));
+  }
+  [[nodiscard]] int64_t capacity() const override { return call("capacity"); }
+
+  void abandon_workspace() noexcept override {
+    const nb::gil_scoped_acquire held;
+    try {
+      workspace_.attr("abandon")();
+    } catch (nb::python_error& error) {
+      error.discard_as_unraisable(workspace_);
+    }
+  }
+
+  void multiply(const ConstMatrix& a, const ConstMatrix& b, const std::optional<ConstVector>& bias,
+                const Matrix& out) override {
+    cuda::matmul(stream_, a, b, out, {.bias = bias});
+  }
+  void copy(const ConstMatrix& from, const Matrix& to) override { cuda::copy(stream_, from, to); }
+  void add(std::span<const ConstMatrix> parts, const std::optional<ConstVector>& bias,
+           const Matrix& out) override {
+    cuda::add(stream_, parts, bias, out);
+  }
+
+ private:
+  /// Failures become the library's errors, which all ranks then hear of.
+  template <class... Arguments>
+  int64_t call(const char* method, Arguments... arguments) const {
+    const nb::gil_scoped_acquire held;
+    try {
+      const nb::object result = workspace_.attr(method)(arguments...);
+      return result.is_none() ? 0 : nb::cast<int64_t>(result);
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      const Error::Kind kind = error.matches(PyExc_ValueError)    ? Error::Kind::value
+                               : error.matches(PyExc_MemoryError) ? Error::Kind::memory
+                                                                  : Error::Kind::device;
+      throw Error(kind, text_of(error.value()));
+    }
+  }
+
+  nb::object workspace_;
+  cuda::Stream stream_;
+};
+
+}  // namespace
+
+std::unique_ptr<dist::Device> cuda_rank(dist::Group& group, const cuda::Stream& stream) {
+  nb::object workspace = nb::getattr(nb::find(group), "cuda_workspace", nb::none());
+  if (workspace.is_none()) {
+    refuse(Error::Kind::type, "group",
+           "is an MPI communicator; for CUDA tensors, expected a torch.distributed process group");
+  }
+  if (group.size() > cuda::kMostSummands) {
+    refuse(Error::Kind::value, "group",
+           "has " + std::to_string(group.size()) + " ranks; for CUDA tensors, expected at most " +
+               std::to_string(cuda::kMostSummands));
+  }
+  return std::make_unique<CudaRank>(std::move(workspace), stream);
+}
+
+}  // namespace slantile::python

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "interop/array.hpp"
+
+namespace slantile::python {
+
+/// As `import_array`, and also takes an NzMatrix or a PackedMatrix.
+Array import_matrices(nb::handle object, std::string_view name, Access access = Access::read);
+
+}  // namespace slantile::python

@@ -1,0 +1,130 @@
+// Arrays of any other library, through the `__dlpack__` protocol.
+#include <algorithm>
+#include <array>
+
+#include "interop/interop.hpp"
+
+namespace slantile::python::dlpack {
+namespace {
+
+using Code = nb::dlpack::dtype_code;
+
+/// DLManagedTensorVersioned.
+struct VersionedTensor {
+  uint32_t major;
+  uint32_t minor;
+  void* context;
+  void (*deleter)(VersionedTensor*);
+  uint64_t flags;
+  nb::dlpack::dltensor tensor;
+};
+
+constexpr uint64_t kReadOnlyOrCopied = 0b11;
+
+nb::dlpack::dtype encode(DType dtype) {
+  // In the order of DType.
+  constexpr std::array kCodes = {Code::Bfloat, Code::Float, Code::Float, Code::Float, Code::Bool,
+                                 Code::Int,    Code::UInt,  Code::Int,   Code::UInt,  Code::Int,
+                                 Code::UInt,   Code::Int,   Code::UInt};
+  return {static_cast<uint8_t>(kCodes.at(static_cast<size_t>(dtype))),
+          static_cast<uint8_t>(8 * size_of(dtype)), 1};
+}
+
+DType decode(nb::dlpack::dtype type, std::string_view name) {
+  for (int index = 0; index <= static_cast<int>(DType::u64); ++index) {
+    if (encode(static_cast<DType>(index)) == type) return static_cast<DType>(index);
+  }
+  const std::string bits = std::to_string(type.bits);
+  refuse_dtype(name, type.code == static_cast<uint8_t>(Code::Complex)
+                         ? "complex" + bits
+                         : "code " + std::to_string(type.code) + " of DLPack, " + bits + " bits");
+}
+
+nb::object request_capsule(nb::handle object) {
+  try {
+    return object.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(1, 0));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+    return object.attr("__dlpack__")();  // as the protocol prescribes for unversioned producers
+  }
+}
+
+nb::object library_of(nb::handle array) {
+  if (nb::hasattr(array, "__array_namespace__")) return array.attr("__array_namespace__")();
+  const nb::object package = array.type().attr("__module__").attr("partition")(".")[0];
+  return nb::handle(PyImport_GetModuleDict()).attr("get")(package);
+}
+
+}  // namespace
+
+Array view(const nb::dlpack::dltensor& tensor, std::string_view name) {
+  const int32_t device = tensor.device.device_type;
+  const bool is_cuda = device == nb::device::cuda::value;
+  if (device != nb::device::cpu::value && device != nb::device::cuda_host::value && !is_cuda) {
+    refuse(Error::Kind::type, name,
+           "is on DLPack device " + std::to_string(device) +
+               "; expected an array in CPU memory or a CUDA tensor");
+  }
+  Array array{.library = Library::other,
+              .dtype = decode(tensor.dtype, name),
+              .device = is_cuda ? tensor.device.device_id : kCpu};
+  array.axes.resize(static_cast<size_t>(tensor.ndim));
+  int64_t contiguous_stride = 1;
+  for (size_t axis = array.axes.size(); axis-- > 0;) {
+    const int64_t stride = tensor.strides != nullptr ? tensor.strides[axis] : contiguous_stride;
+    array.axes[axis] = {tensor.shape[axis], stride * size_of(array.dtype)};
+    if (tensor.strides == nullptr) contiguous_stride *= tensor.shape[axis];
+  }
+  if (tensor.data != nullptr) {
+    array.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+  } else if (std::all_of(array.axes.begin(), array.axes.end(),
+                         [](const BatchAxis& axis) { return axis.size > 0; })) {
+    refuse(Error::Kind::type, name, "has no memory behind it; expected an array in CPU memory");
+  }
+  return array;
+}
+
+Array import(nb::handle object, std::string_view name, Access access) {
+  nb::object capsule;
+  try {
+    capsule = request_capsule(object);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    refuse_export(name, error);
+  }
+
+  const void* tensor = nullptr;
+  bool writable = false;  // an unversioned capsule cannot say, and JAX's arrays are immutable
+  if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
+    tensor = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+  } else if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") != 0) {
+    const auto* versioned =
+        static_cast<VersionedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+    if (versioned->major == 1) {
+      tensor = &versioned->tensor;
+      writable = (versioned->flags & kReadOnlyOrCopied) == 0;
+    }
+  }
+  if (tensor == nullptr) refuse(Error::Kind::type, name, "did not export a DLPack 1 capsule");
+  if (access == Access::write && !writable) {
+    refuse(Error::Kind::value, name, "is not exported as writable; expected a writable array");
+  }
+
+  Array array = view(*static_cast<const nb::dlpack::dltensor*>(tensor), name);
+  array.object = nb::borrow(object);
+  array.memory = std::move(capsule);  // left unconsumed, so that its own destructor lets go
+  return array;
+}
+
+nb::object export_result(const Array& result) {
+  const nb::object from_dlpack = nb::getattr(library_of(result.object), "from_dlpack", nb::none());
+  if (from_dlpack.is_none()) return result.memory;
+  // An operator may have added axes of size 1 to its own view.
+  const Shape sizes = numpy::import(result.memory, "out", Access::read).shape();
+  const std::vector<size_t> shape(sizes.begin(), sizes.end());
+  return from_dlpack(nb::ndarray<nb::array_api>(result.data, shape.size(), shape.data(),
+                                                result.memory, nullptr, encode(result.dtype),
+                                                nb::device::cpu::value));
+}
+
+}  // namespace slantile::python::dlpack

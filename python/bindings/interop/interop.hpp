@@ -1,0 +1,48 @@
+// What array.cpp needs from each array library.
+#pragma once
+
+#include <nanobind/ndarray.h>
+
+#include "interop/array.hpp"
+
+namespace slantile::python {
+
+namespace numpy {
+void initialize();
+bool is_array(nb::handle object);
+Array import(nb::handle object, std::string_view name, Access access);
+nb::object from_sequence(nb::handle sequence, std::string_view name);
+nb::object empty(std::span<const int64_t> shape, DType dtype);
+/// The array itself, or its element if it has no dimensions, as NumPy's functions return.
+nb::object as_result(nb::handle array);
+std::optional<DType> parse_dtype(nb::handle object);
+}  // namespace numpy
+
+/// Reached through Python calls and DLPack alone: never imported, and never linked.
+namespace torch {
+bool is_tensor(nb::handle object);
+/// The memory of a tensor that needs none of the checks of `import`.
+Array view(nb::handle tensor, std::string_view name);
+Array import(nb::handle tensor, std::string_view name, Access access);
+nb::object empty(const Array& like, std::span<const int64_t> shape, DType dtype);
+/// The cudaStream_t that torch's own operators would use.
+void* current_stream(int device);
+/// Tells autograd that the tensor's values have changed.
+void mark_written(nb::handle tensor);
+std::optional<DType> parse_dtype(nb::handle object);
+}  // namespace torch
+
+namespace dlpack {
+Array view(const nb::dlpack::dltensor& tensor, std::string_view name);
+Array import(nb::handle object, std::string_view name, Access access);
+/// An allocated result as an array of the library that it was allocated for, if that library has a
+/// `from_dlpack`; otherwise as NumPy's.
+nb::object export_result(const Array& result);
+}  // namespace dlpack
+
+[[noreturn]] void refuse_dtype(std::string_view name, const std::string& dtype);
+
+/// Reports, in one line, why an array's own library would not hand over its memory.
+[[noreturn]] void refuse_export(std::string_view name, const nb::python_error& error);
+
+}  // namespace slantile::python

@@ -1,0 +1,37 @@
+// The dataclasses Quantized and PackedQuantized of slantile._quant, as views of their arrays.
+#pragma once
+
+#include "interop/array.hpp"
+#include "slantile/quant.hpp"
+
+namespace slantile::python {
+
+struct QuantizedArrays {
+  QuantFormat format = QuantFormat::int4;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  Array codes;
+  Array scales;
+
+  [[nodiscard]] Quantized view() const;
+  [[nodiscard]] PackedQuantizedView packed_view() const;
+};
+
+nb::object quant_class(const char* name);
+
+QuantFormat import_format(nb::handle object, std::string_view name);
+
+bool is_quantized(nb::handle object);
+bool is_packed_quantized(nb::handle object);
+
+QuantizedArrays import_quantized(nb::handle object, const std::string& name);
+QuantizedArrays import_packed_quantized(nb::handle object, const std::string& name);
+
+QuantizedArrays allocate_quantized(const Array& like, QuantFormat format, int64_t rows,
+                                   int64_t cols);
+nb::object finish(const QuantizedArrays& output);
+
+/// `slantile.pack` of a Quantized.
+nb::object pack_quantized(nb::handle wq);
+
+}  // namespace slantile::python

@@ -1,0 +1,159 @@
+// torch tensors. `Tensor.__dlpack__` is Python code that takes microseconds, so tensors are read
+// through DLPack's table of C functions where torch has one.
+#include <algorithm>
+#include <array>
+
+#include "interop/interop.hpp"
+
+namespace slantile::python::torch {
+namespace {
+
+/// DLPackExchangeAPI, as far as the function that describes a tensor without owning it.
+struct ExchangeApi {
+  uint32_t major;
+  uint32_t minor;
+  const void* previous;
+  std::array<void (*)(), 3> owning_functions;
+  int (*describe)(void* object, nb::dlpack::dltensor* tensor);
+};
+
+nb::object interned(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
+
+const ExchangeApi* find_exchange(nb::handle tensor_type) {
+  const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
+  const auto* api =
+      static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  return api->major == 1 && api->describe != nullptr ? api : nullptr;
+}
+
+/// Everything that a call needs of torch, looked up once.
+struct Torch {
+  explicit Torch(nb::handle module)
+      : tensor_type(module.attr("Tensor")),
+        empty(module.attr("empty")),
+        is_grad_enabled(module.attr("is_grad_enabled")),
+        increment_version(module.attr("autograd").attr("graph").attr("increment_version")),
+        cpu(module.attr("device")("cpu")),
+        exchange(find_exchange(tensor_type)) {
+    for (size_t index = 0; index < dtypes.size(); ++index) {
+      dtypes.at(index) = module.attr(std::string(name_of(static_cast<DType>(index))).c_str());
+    }
+  }
+
+  nb::object tensor_type;
+  nb::object empty;
+  nb::object is_grad_enabled;
+  nb::object increment_version;
+  nb::object cpu;
+  const ExchangeApi* exchange;
+  std::array<nb::object, static_cast<size_t>(DType::u64) + 1> dtypes;
+  nb::object requires_grad = interned("requires_grad");
+  nb::object is_neg = interned("is_neg");
+  nb::object empty_keywords = nb::make_tuple(interned("dtype"), interned("device"));
+};
+
+// Guarded by the GIL. Never freed: destructors of statics run after the interpreter has gone.
+const Torch* loaded = nullptr;
+
+/// Null until the program has imported torch.
+const Torch* find_torch() {
+  if (loaded == nullptr) {
+    const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+    if (module.is_valid() && nb::hasattr(module, "autograd")) loaded = new Torch(module);
+  }
+  return loaded;
+}
+
+bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
+
+}  // namespace
+
+bool is_tensor(nb::handle object) {
+  return find_torch() != nullptr &&
+         PyObject_TypeCheck(object.ptr(),
+                            reinterpret_cast<PyTypeObject*>(loaded->tensor_type.ptr())) != 0;
+}
+
+Array view(nb::handle tensor, std::string_view name) {
+  if (loaded->exchange == nullptr) {
+    if (is_true(tensor.attr("is_cuda"))) {
+      // `__dlpack__` would make streams wait for each other, which no graph can capture.
+      const nb::object capsule =
+          nb::module_::import_("torch.utils.dlpack").attr("to_dlpack")(tensor.attr("detach")());
+      const void* exported = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+      if (exported == nullptr) throw nb::python_error();
+      return dlpack::view(*static_cast<const nb::dlpack::dltensor*>(exported), name);
+    }
+    return dlpack::import(tensor.attr("detach")(), name, Access::read);
+  }
+  nb::dlpack::dltensor description;
+  if (loaded->exchange->describe(tensor.ptr(), &description) != 0) {
+    refuse_export(name, nb::python_error());
+  }
+  return dlpack::view(description, name);
+}
+
+Array import(nb::handle tensor, std::string_view name, Access access) {
+  if (access != Access::detached && is_true(tensor.attr(loaded->requires_grad)) &&
+      is_true(loaded->is_grad_enabled())) {
+    refuse(Error::Kind::value, name,
+           "requires grad, which this call would lose; use torch.no_grad(), or "
+           "torch.ops.slantile from slantile.torch");
+  }
+  // DLPack leaves out the flag by which torch negates a tensor lazily.
+  const bool negated = is_true(tensor.attr(loaded->is_neg)());
+  if (negated && access == Access::write) {
+    refuse(Error::Kind::value, name, "is a lazily negated view; expected a plain tensor");
+  }
+  const nb::object values = negated ? tensor.attr("resolve_neg")() : nb::borrow(tensor);
+  Array array = view(values, name);
+  array.object = values;
+  array.library = Library::torch;
+  return array;
+}
+
+nb::object empty(const Array& like, std::span<const int64_t> shape, DType dtype) {
+  if (like.device != kCpu) {
+    nb::list sizes;
+    for (const int64_t size : shape) sizes.append(size);
+    return like.object.attr("new_empty")(
+        sizes, nb::arg("dtype") = loaded->dtypes.at(static_cast<size_t>(dtype)));
+  }
+  // torch parses empty(2, 3) in little over half the time of empty((2, 3)).
+  const size_t count = std::max<size_t>(shape.size(), 1);
+  const nb::object arguments = nb::steal(PyTuple_New(static_cast<Py_ssize_t>(count + 2)));
+  if (!arguments.is_valid()) throw nb::python_error();
+  PyObject** slots = &PyTuple_GET_ITEM(arguments.ptr(), 0);
+  if (shape.empty()) slots[0] = nb::tuple().release().ptr();
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    slots[axis] = nb::int_(shape[axis]).release().ptr();
+  }
+  slots[count] = loaded->dtypes.at(static_cast<size_t>(dtype)).inc_ref().ptr();
+  slots[count + 1] = loaded->cpu.inc_ref().ptr();
+  PyObject* tensor =
+      PyObject_Vectorcall(loaded->empty.ptr(), slots, count, loaded->empty_keywords.ptr());
+  if (tensor != nullptr) return nb::steal(tensor);
+  if (PyErr_ExceptionMatches(PyExc_RuntimeError) == 0) throw nb::python_error();
+  PyErr_Clear();  // torch's allocator fails with a RuntimeError
+  refuse(Error::Kind::memory, "out", "of shape " + describe(shape) + " could not be allocated");
+}
+
+void* current_stream(int device) {
+  // torch.cuda.current_stream takes microseconds to wrap this number.
+  const nb::object handle =
+      nb::module_::import_("torch._C").attr("_cuda_getCurrentRawStream")(device);
+  return PyLong_AsVoidPtr(handle.ptr());
+}
+
+void mark_written(nb::handle tensor) { loaded->increment_version(tensor); }
+
+std::optional<DType> parse_dtype(nb::handle object) {
+  if (find_torch() == nullptr) return std::nullopt;
+  for (size_t index = 0; index < loaded->dtypes.size(); ++index) {
+    if (object.is(loaded->dtypes.at(index))) return static_cast<DType>(index);
+  }
+  return std::nullopt;
+}
+
+}  // namespace slantile::python::torch

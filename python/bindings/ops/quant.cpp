@@ -1,0 +1,180 @@
+// flat_quant, quantize, dequantize and quant_matmul.
+#include <nanobind/stl/optional.h>
+
+#include "interop/operand.hpp"
+#include "interop/placement.hpp"
+#include "interop/quantized.hpp"
+#include "module.hpp"
+
+namespace slantile::python {
+namespace {
+
+using namespace nb::literals;
+
+std::optional<FlatStrategy> import_strategy(std::optional<std::string_view> name) {
+  if (!name) return std::nullopt;
+  return parse_flat_strategy(*name);
+}
+
+BatchAxis last_axis(const Array& x) {
+  if (x.ndim() == 0) refuse(Error::Kind::value, "x", "has shape []; expected at least 1 dimension");
+  return x.axes.back();
+}
+
+/// `x` [T, M, N] or [..., M * N] as matrices. `n` is not known without `p2`.
+ConstBatch as_tokens(const Array& x, int64_t m, std::optional<int64_t> n) {
+  const BatchAxis row = last_axis(x);
+  if (x.ndim() == 3 && x.axes[1].size == m && n.value_or(row.size) == row.size) {
+    return {x.first_matrix("x"), {x.axes[0]}};
+  }
+  const int64_t cols = row.size / m;
+  if (row.size % m != 0 || n.value_or(cols) != cols) {
+    const std::string sizes = std::to_string(m) + ", " + (n ? std::to_string(*n) : "N");
+    refuse(Error::Kind::value, "x",
+           "has shape " + describe(x.shape()) + "; expected [T, M, N] or [..., M * N], where the " +
+               "factors make M, N = " + sizes);
+  }
+  return {ConstMatrix{x.data, x.dtype, m, cols, cols * row.stride, row.stride},
+          {x.axes.begin(), x.axes.end() - 1}};
+}
+
+int64_t factor_size(const ConstMatrix& factor, std::string_view name) {
+  if (factor.rows == factor.cols && factor.rows >= 1 && factor.rows <= kLargestFactor) {
+    return factor.rows;
+  }
+  refuse(Error::Kind::value, name,
+         "has shape " + describe(Shape{factor.rows, factor.cols}) +
+             "; expected a square matrix of 1 to " + std::to_string(kLargestFactor) + " rows");
+}
+
+nb::object call_flat_quant(nb::handle x, nb::handle p1, nb::handle p2, nb::handle format,
+                           float clip_ratio, float dst_max,
+                           std::optional<std::string_view> strategy) {
+  Placement placement;
+  const Array values = import_array(x, "x");
+  const Array left_array = import_array(p1, "p1");
+  const std::optional<Array> right_array = import_optional(p2, "p2");
+  const ConstMatrix left = left_array.matrix("p1");
+  const ConstMatrix right = right_array ? right_array->matrix("p2") : Matrix{};
+  const int64_t m = factor_size(left, "p1");
+  std::optional<int64_t> n;
+  if (right.rows != 0 || right.cols != 0) n = factor_size(right, "p2");
+  const ConstBatch tokens = as_tokens(values, m, n);
+  const FlatQuantOptions options{clip_ratio, dst_max, import_strategy(strategy)};
+  const QuantizedArrays out = allocate_quantized(values, import_format(format, "format"),
+                                                 tokens.size(), m * tokens.first().cols);
+  placement.run([&](const auto&... stream) {
+    flat_quant(stream..., tokens, left, right, out.view(), options);
+  });
+  return finish(out);
+}
+
+/// The rows of `x` [..., H] as few matrices as its strides allow.
+ConstBatch as_rows(const Array& x) {
+  const BatchAxis row = last_axis(x);
+  ConstMatrix tall{x.data, x.dtype, 1, row.size, 0, row.stride};
+  std::vector<BatchAxis> outer(x.axes.begin(), x.axes.end() - 1);
+  for (; !outer.empty(); outer.pop_back()) {
+    const BatchAxis axis = outer.back();
+    if (tall.rows == 1) tall.row_stride = axis.stride;
+    if (axis.size > 1 && !tall.empty() && axis.stride != tall.rows * tall.row_stride) break;
+    tall.rows *= axis.size;
+  }
+  return {tall, std::move(outer)};
+}
+
+nb::object call_quantize(nb::handle x, nb::handle format, float clip_ratio, float dst_max) {
+  Placement placement;
+  const Array values = import_array(x, "x");
+  const ConstBatch parts = as_rows(values);
+  const int64_t height = parts.first().rows;
+  const QuantizedArrays out = allocate_quantized(values, import_format(format, "format"),
+                                                 parts.size() * height, parts.first().cols);
+  const QuantizeOptions options{clip_ratio, dst_max};
+  placement.run([&](const auto&... stream) {
+    const Quantized all = out.view();
+    // With no rows there are still arguments to check.
+    if (out.rows == 0)
+      return quantize(stream..., parts.first().block(0, 0, 0, out.cols), all, options);
+    for (int64_t index = 0; index < parts.size(); ++index) {
+      Quantized part = all;
+      part.codes = all.codes.block(index * height, 0, height, all.codes.cols);
+      part.scales = all.scales.block(index * height, 0, height, all.scales.cols);
+      quantize(stream..., parts[index], part, options);
+    }
+  });
+  return finish(out);
+}
+
+nb::object call_dequantize(nb::handle q) {
+  Placement placement;
+  const QuantizedArrays from = import_quantized(q, "q");
+  const Array out = allocate(from.codes, Shape{from.rows, from.cols}, DType::f32);
+  placement.run(
+      [&](const auto&... stream) { dequantize(stream..., from.view(), out.matrix("out")); });
+  return finish(out);
+}
+
+nb::object call_quant_matmul(nb::handle xq, nb::handle wq, nb::handle bias, nb::handle out,
+                             nb::handle out_dtype) {
+  Placement placement;
+  const QuantizedArrays x = import_quantized(xq, "xq");
+  const bool packed = is_packed_quantized(wq);
+  const QuantizedArrays w = packed ? import_packed_quantized(wq, "wq") : import_quantized(wq, "wq");
+  const std::optional<Array> bias_array = import_optional(bias, "bias");
+  QuantMatmulOptions options;
+  if (bias_array) options.bias = bias_array->vector("bias");
+  if (nb::isinstance<nb::list>(out) || nb::isinstance<nb::tuple>(out)) {
+    refuse(Error::Kind::type, "out", "is a list; expected an array");
+  }
+  const Array result =
+      out.is_none()
+          ? allocate(x.codes, Shape{x.rows, w.rows},
+                     out_dtype.is_none() ? DType::f32 : parse_dtype(out_dtype, "out_dtype"))
+          : import_output(out, out_dtype).front();
+  placement.run([&](const auto&... stream) {
+    if (packed)
+      return quant_matmul(stream..., x.view(), w.packed_view(), result.matrix("out"), options);
+    quant_matmul(stream..., x.view(), w.view(), result.matrix("out"), options);
+  });
+  return finish(result);
+}
+
+nb::object call_flat_plan(std::string_view op, int64_t tokens, int64_t m, int64_t n, bool has_p2,
+                          std::optional<std::string_view> strategy) {
+  if (op != "flat_quant") {
+    refuse(Error::Kind::value, "op",
+           "is '" + std::string(op) + "'; expected 'flat_quant' with tokens, or else k");
+  }
+  const FlatPlan plan = flat_plan({tokens, m, n, has_p2, import_strategy(strategy)});
+  return quant_class("FlatPlan")(
+      "strategy"_a = name_of(plan.strategy), "tokens_per_pass"_a = plan.tokens_per_pass,
+      "strip_cols"_a = plan.strip_cols, "threads_per_token"_a = plan.threads_per_token,
+      "threads"_a = plan.threads, "scratch_bytes"_a = plan.scratch_bytes);
+}
+
+}  // namespace
+
+void bind_quant(nb::module_& module) {
+  module.def("flat_quant", &call_flat_quant, "x"_a.none(), "p1"_a.none(), "p2"_a = nb::none(),
+             nb::kw_only(), "format"_a = "int4", "clip_ratio"_a = 1.0F, "dst_max"_a = 0.0F,
+             "strategy"_a = nb::none(),
+             "Quantise p1 @ (x[i] @ p2) for each token, in one pass.\n\n"
+             "`x` is [T, M, N] or [..., M * N]; the result has shape (T, M * N). `p1` is not "
+             "transposed.");
+  module.def("quantize", &call_quantize, "x"_a.none(), "format"_a = "int4", nb::kw_only(),
+             "clip_ratio"_a = 1.0F, "dst_max"_a = 0.0F,
+             "Quantise the rows of `x` [..., H] to 'int4', 'int8' or 'mxfp4'.");
+  module.def("dequantize", &call_dequantize, "q"_a.none(),
+             "The float32 values that a Quantized stands for.");
+  module.def("quant_matmul", &call_quant_matmul, "xq"_a.none(), "wq"_a.none(), nb::kw_only(),
+             "bias"_a = nb::none(), "out"_a = nb::none(), "out_dtype"_a = nb::none(),
+             "dequantize(xq) @ dequantize(wq).T + bias, on integer dot products.\n\n"
+             "`wq` is [O, H], and may be packed. The result has the type `out_dtype` (default: "
+             "that of `out`, else float32).");
+  module.def("plan", &call_flat_plan, nb::kw_only(), "op"_a, "tokens"_a, "m"_a, "n"_a,
+             "has_p2"_a = true, "strategy"_a = nb::none(),
+             "With op='flat_quant': the FlatPlan that would run on tokens of m x n.");
+}
+
+}  // namespace slantile::python

@@ -1,0 +1,238 @@
+#include "cpu/flat_quant/flat_quant.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <new>
+#include <utility>
+
+#include "cpu/gemm/bf16/operands.hpp"
+#include "cpu/quantize/encoder.hpp"
+#include "runtime/threads.hpp"
+
+namespace slantile::cpu {
+namespace {
+
+constexpr int64_t kFloatBytes = sizeof(float);
+constexpr int64_t kLineFloats = kCacheLine / kFloatBytes;
+
+/// An odd number of cache lines, so that a column spreads over all the sets.
+int64_t stride_for(int64_t cols) { return (ceil_div(cols, kLineFloats) | 1) * kLineFloats; }
+
+/// Starts a worker's scratch.
+struct alignas(kCacheLine) WorkerState {
+  bool has_factors = false;
+  std::atomic<int64_t> parts_done{0};  ///< of the shared token that has this worker's number
+};
+
+/// Rows that the right operand of a product takes.
+int64_t packed_depth(const PairKernels* pairs, int64_t depth) {
+  return pairs != nullptr ? pair_depth(*pairs, depth) : depth;
+}
+
+/// Where the matrices, of f32 values or of bf16 pairs, lie in a worker's scratch, in elements.
+struct FlatLayout {
+  FlatLayout(const FlatProblem& problem, const FlatPlan& plan, const PairKernels* pairs)
+      : m_stride(stride_for(problem.m)),
+        n_stride(stride_for(problem.n)),
+        t_stride(stride_for(plan.strip_cols)),
+        x_rows(problem.has_p2 ? problem.m : packed_depth(pairs, problem.m)),
+        p2(p1 + problem.m * m_stride),
+        x(p2 + (problem.has_p2 ? packed_depth(pairs, problem.n) * n_stride : 0)),
+        t(x + plan.tokens_per_pass * x_rows * n_stride + kLineFloats),
+        t_pairs(t + (problem.has_p2 ? plan.tokens_per_pass * problem.m * t_stride : 0)),
+        z(t_pairs + (pairs != nullptr ? pair_depth(*pairs, problem.m) * t_stride : 0)),
+        bytes(z * kFloatBytes + Encoder::space_bytes(problem.m * problem.n) + kCacheLine) {}
+
+  int64_t m_stride;
+  int64_t n_stride;
+  int64_t t_stride;
+  int64_t x_rows;
+  int64_t p1 = sizeof(WorkerState) / kFloatBytes;
+  int64_t p2;
+  int64_t x;
+  int64_t t;
+  int64_t t_pairs;
+  int64_t z;
+  int64_t bytes;
+};
+
+class FlatRun {
+ public:
+  FlatRun(const Isa& isa, const FlatOperands& operands, const FlatProblem& problem,
+          const FlatPlan& plan)
+      : gemm_(isa.kernels->gemm),
+        kernels_(*isa.encode),
+        pairs_(isa.pairs_for(operands.p1.dtype)),
+        operands_(operands),
+        problem_(problem),
+        plan_(plan),
+        at_(problem, plan, pairs_),
+        encoder_(kernels_, operands.out, operands.options),
+        scratch_(plan.threads, at_.bytes) {
+    for (int64_t worker = 0; worker < plan.threads; ++worker) new (scratch_.of(worker)) WorkerState;
+  }
+
+  void run_whole_tokens() const {
+    // A draw is long enough to hide its cost, and short enough to share out evenly.
+    constexpr int64_t kValuesPerDraw = 16384;
+    const int64_t pass = plan_.tokens_per_pass;
+    const int64_t per_draw = round_up(std::min(ceil_div(kValuesPerDraw, problem_.m * problem_.n),
+                                               ceil_div(problem_.tokens, 8 * plan_.threads)),
+                                      pass);
+    const auto run_draw = [&](int64_t worker, int64_t draw) {
+      const Range tokens = Range{0, problem_.tokens}.piece(draw * per_draw, per_draw);
+      for (int64_t token = tokens.begin; token < tokens.end; token += pass) {
+        run_pass(worker, tokens.piece(token, pass));
+      }
+    };
+    parallel_for(ceil_div(problem_.tokens, per_draw), plan_.threads, run_draw);
+  }
+
+  /// There are more workers than tokens. Whoever finishes a token's last part encodes it.
+  void run_shared_tokens() const {
+    const int64_t parts = plan_.threads_per_token;
+    const int64_t strips = ceil_div(problem_.n, plan_.strip_cols);
+    parallel_for(problem_.tokens * parts, plan_.threads, [&](int64_t worker, int64_t index) {
+      const int64_t token = index / parts;
+      const int64_t part = index % parts;
+      float* z = memory(token) + at_.z;
+      load(worker, {token, token + 1});
+      for (int64_t strip = strips * part / parts; strip < strips * (part + 1) / parts; ++strip) {
+        const Range cols = strip_at(strip * plan_.strip_cols);
+        times_p2(worker, 1, cols);
+        p1_times(worker, 0, cols, z);
+      }
+      if (++state(token).parts_done == parts) encode(z, token);
+    });
+  }
+
+ private:
+  [[nodiscard]] float* memory(int64_t worker) const {
+    return reinterpret_cast<float*>(scratch_.of(worker));
+  }
+  [[nodiscard]] WorkerState& state(int64_t worker) const {
+    return *std::launder(reinterpret_cast<WorkerState*>(scratch_.of(worker)));
+  }
+  [[nodiscard]] Range strip_at(int64_t col) const {
+    return Range{0, problem_.n}.piece(col, plan_.strip_cols);
+  }
+
+  /// That is faster. Only as the left operand of a product can a token's rows do without padding.
+  [[nodiscard]] bool packs_as_one_row() const {
+    if (!problem_.has_p2 || !operands_.x.is_strided()) return false;
+    const ConstMatrix token = operands_.x.first();
+    if (token.row_stride != problem_.n * token.col_stride) return false;
+    return pairs_ == nullptr ||
+           (token.col_stride == size_of(token.dtype) && problem_.n % (2 * pairs_->step) == 0);
+  }
+
+  /// A pass has one token or one strip, so one z serves it.
+  void run_pass(int64_t worker, Range tokens) const {
+    float* z = memory(worker) + at_.z;
+    load(worker, tokens);
+    for (int64_t col = 0; col < problem_.n; col += plan_.strip_cols) {
+      const Range cols = strip_at(col);
+      times_p2(worker, tokens.size(), cols);
+      for (int64_t slot = 0; slot < tokens.size(); ++slot) {
+        p1_times(worker, slot, cols, z);
+        if (cols.end == problem_.n) encode(z, tokens.begin + slot);
+      }
+    }
+  }
+
+  void pack_left(const ConstMatrix& from, float* to, int64_t stride) const {
+    if (pairs_ == nullptr) return widen_rows(gemm_, from, to, stride);
+    pairs_->pair_cols(from, to, stride);
+  }
+
+  void pack_right(const ConstMatrix& from, float* to, int64_t stride) const {
+    if (pairs_ == nullptr) return widen_rows(gemm_, from, to, stride);
+    pairs_->pair_rows(from, {to, stride, kPairPanel});
+    pad_pair_rows(*pairs_, from.rows, from.cols, {to, stride, kPairPanel});
+  }
+
+  void multiply(FactorProduct product) const {
+    if (pairs_ == nullptr) return kernels_.multiply(product);
+    product.depth = pair_depth(*pairs_, product.depth);
+    product.precision = DType::f32;
+    pairs_->multiply_factor(product);
+  }
+
+  void encode(float* z, int64_t token) const {
+    // A flushed sum can be -0, to which `matmul` would add its bias of +0. MXFP4 keeps that sign.
+    if (pairs_ != nullptr && operands_.out.format == QuantFormat::mxfp4) {
+      kernels_.scale(1, z, operands_.out.cols, z);
+    }
+    encoder_.encode_row(z, token);
+  }
+
+  void load(int64_t worker, Range tokens) const {
+    float* own = memory(worker);
+    if (!std::exchange(state(worker).has_factors, true)) {
+      pack_left(operands_.p1, own + at_.p1, at_.m_stride);
+      if (problem_.has_p2) pack_right(operands_.p2, own + at_.p2, at_.n_stride);
+    }
+    for (int64_t slot = 0; slot < tokens.size(); ++slot) {
+      ConstMatrix token = operands_.x[tokens.begin + slot];
+      if (dense_x_) {
+        token.cols *= token.rows;
+        token.row_stride *= std::exchange(token.rows, 1);
+      }
+      float* to = own + at_.x + slot * at_.x_rows * x_stride_;
+      problem_.has_p2 ? pack_left(token, to, x_stride_) : pack_right(token, to, x_stride_);
+    }
+  }
+
+  void times_p2(int64_t worker, int64_t tokens, Range cols) const {
+    if (!problem_.has_p2) return;
+    float* own = memory(worker);
+    multiply({own + at_.x, x_stride_, own + at_.p2 + cols.begin, at_.n_stride, own + at_.t,
+              at_.t_stride, tokens * problem_.m, cols.size(), problem_.n, operands_.p1.dtype,
+              true});
+  }
+
+  void p1_times(int64_t worker, int64_t slot, Range cols, float* z) const {
+    float* own = memory(worker);
+    const int64_t stride = problem_.has_p2 ? at_.t_stride : at_.n_stride;
+    const float* t =
+        own + (problem_.has_p2 ? at_.t : at_.x + cols.begin) + slot * at_.x_rows * stride;
+    const bool scalar = plan_.strategy == FlatStrategy::scalar;
+    if (pairs_ != nullptr && problem_.has_p2) {
+      float* rounded = own + at_.t_pairs;
+      pairs_->round_rows(std::exchange(t, rounded), problem_.m, cols.size(), stride, rounded);
+      if (!scalar) pad_pair_rows(*pairs_, problem_.m, cols.size(), {rounded, stride, kPairPanel});
+    }
+    if (scalar)
+      return (pairs_ != nullptr ? pairs_->scale : kernels_.scale)(own[at_.p1], t, cols.size(), z);
+    multiply({own + at_.p1, at_.m_stride, t, stride, z + cols.begin, problem_.n, problem_.m,
+              cols.size(), problem_.m, DType::f32, false});
+  }
+
+  const GemmKernels& gemm_;
+  const EncodeKernels& kernels_;
+  const PairKernels* pairs_;
+  const FlatOperands& operands_;
+  const FlatProblem& problem_;
+  const FlatPlan& plan_;
+  FlatLayout at_;
+  bool dense_x_ = packs_as_one_row();
+  int64_t x_stride_ = dense_x_ ? packed_depth(pairs_, problem_.n) : at_.n_stride;
+  Encoder encoder_;
+  Scratch scratch_;
+};
+
+}  // namespace
+
+int64_t flat_scratch_bytes(const FlatProblem& problem, const FlatPlan& plan,
+                           const PairKernels* pairs) {
+  return FlatLayout(problem, plan, pairs).bytes;
+}
+
+void flat_quant(const Isa& isa, const FlatOperands& operands, const FlatProblem& problem,
+                const FlatPlan& plan) {
+  if (problem.tokens == 0) return;
+  const FlatRun run(isa, operands, problem, plan);
+  plan.threads_per_token > 1 ? run.run_shared_tokens() : run.run_whole_tokens();
+}
+
+}  // namespace slantile::cpu

@@ -1,0 +1,9 @@
+#include "cpu/simd/arm/neon.hpp"
+
+#include "cpu/simd/float_table.hpp"
+
+namespace slantile::cpu {
+
+extern constinit const KernelTable kNeonKernels = kernels_over<Neon>();
+
+}  // namespace slantile::cpu

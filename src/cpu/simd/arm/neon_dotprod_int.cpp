@@ -1,0 +1,8 @@
+#include "cpu/simd/arm/neon_int.hpp"
+#include "cpu/simd/int_table.hpp"
+
+namespace slantile::cpu {
+
+extern constinit const QuantKernels kDotprodQuantKernels = code_products_over<DotprodCodes>();
+
+}  // namespace slantile::cpu

@@ -1,0 +1,9 @@
+#include "cpu/simd/portable/portable.hpp"
+
+#include "cpu/simd/float_table.hpp"
+
+namespace slantile::cpu {
+
+extern constinit const KernelTable kPortableKernels = kernels_over<Portable>();
+
+}  // namespace slantile::cpu

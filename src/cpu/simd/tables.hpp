@@ -1,0 +1,28 @@
+// The one table that each file in isa/ exports. A build has those of its own architecture.
+#pragma once
+
+#include "cpu/gemm/bf16/kernels.hpp"
+#include "cpu/gemm/int/kernels.hpp"
+#include "cpu/gemm/kernels.hpp"
+
+namespace slantile::cpu {
+
+extern const KernelTable kPortableKernels;
+extern const KernelTable kNeonKernels;
+extern const KernelTable kAvx2Kernels;
+extern const KernelTable kAvx512Kernels;
+
+extern const QuantKernels kPortableQuantKernels;
+extern const QuantKernels kNeonQuantKernels;
+extern const QuantKernels kDotprodQuantKernels;
+extern const QuantKernels kI8mmQuantKernels;
+extern const QuantKernels kAvx2QuantKernels;
+extern const QuantKernels kAvxVnniQuantKernels;
+extern const QuantKernels kAvx512QuantKernels;
+extern const QuantKernels kVnniQuantKernels;
+extern const QuantKernels kAmxQuantKernels;
+
+extern const PairKernels kAvx512PairKernels;
+extern const PairKernels kAmxPairKernels;
+
+}  // namespace slantile::cpu

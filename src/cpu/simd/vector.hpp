@@ -1,0 +1,137 @@
+// Kernel bodies are written once, over a vector trait V that each file in isa/ defines in an
+// anonymous namespace. That keeps every instantiation local to its file. For the same reason the
+// bodies call no inline function with external linkage: none from the standard library, and no
+// method of a view.
+//
+// V provides:
+//   Vec, kLanes                     a register of f32
+//   kTileRows, kTileVectors         the microkernel's register tile
+//   kStreamRows                     the most rows that the stream kernel takes
+//   kPrefetchPanel                  whether a panel of `b` overflows L1, and must be prefetched
+//   zero, broadcast, add, fma       fma rounds once
+//   accumulate(sum, x, y)           an fma, with x a broadcast, that stays in sum's register; left
+//                                   to itself, g++ moves the sums of a tile about and spills one
+//   load(float*), store(float*)     unaligned
+//   load(format, p), store(format, p, v)   with conversion, to nearest even
+//   add_widened(double*, v)         adds each lane to an f64
+//   reverse(v)                      the lanes in the opposite order
+//   load_alternate(p)               f32 values 0, 2, 4, ...; reads nothing past the last
+//   kRunBytes, transpose(format, p, stride, take)
+//       reads kRunBytes from each of kLanes lines, `stride` apart, and calls take(i, v) in order of
+//       i, where lane j of v is element i of line j
+// and may provide:
+//   kByElement, accumulate_lane<i>(sum, x, y)   accumulate with lane i of x in every lane
+//   kFoursRows, broadcast_four(float*)   the most rows for stream_fours.hpp, and four values
+//       repeated; `transpose` then takes Fours as well as a stride
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/inline.hpp"
+#include "base/math.hpp"
+#include "cpu/gemm/kernels.hpp"
+#include "format/floats.hpp"
+
+#define SLANTILE_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace slantile::cpu {
+
+template <class V>
+inline constexpr int64_t kPanelCols = int64_t{V::kLanes} * V::kTileVectors;
+
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+};
+
+template <class V>
+concept ByElement = V::kByElement;
+
+template <class V, int kRows>
+concept InFours = kRows <= V::kFoursRows;
+
+/// Lines in groups of four, `stride` apart. Those of a group are kWithin bytes apart.
+template <int64_t kWithin>
+struct Fours {
+  int64_t stride;
+};
+
+SLANTILE_LOCAL int64_t line_offset(int64_t stride, int64_t line) { return line * stride; }
+
+template <int64_t kWithin>
+SLANTILE_LOCAL int64_t line_offset(Fours<kWithin> lines, int64_t line) {
+  return line / 4 * lines.stride + line % 4 * kWithin;
+}
+
+/// Calls `body` with each Constant from 0 up to kCount, for where an instruction needs a number.
+template <int kCount, class Body>
+SLANTILE_LOCAL void for_constants(const Body& body) {
+  if constexpr (kCount > 1) for_constants<kCount - 1>(body);
+  body(Constant<kCount - 1>{});
+}
+
+/// Calls `body` with `count`, from 1 to kMost, as a Constant.
+template <int kMost, class Body>
+SLANTILE_LOCAL void with_constant(int64_t count, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_constant<kMost - 1>(count, body);
+  }
+  body(Constant<kMost>{});
+}
+
+/// Rows for the next register tile. The last two share theirs evenly: a tile of one or two rows has
+/// too few chains to fill the FMA pipes.
+SLANTILE_LOCAL int64_t next_tile_rows(int64_t rows_left, int64_t most) {
+  if (rows_left >= 2 * most) return most;
+  return rows_left > most ? (rows_left + 1) / 2 : rows_left;
+}
+
+/// The address need not be valid, so it is an integer.
+SLANTILE_LOCAL void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+}
+
+SLANTILE_LOCAL void prefetch_to_l2(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-*)
+}
+
+SLANTILE_LOCAL void prefetch(const void* base, int64_t bytes) {
+  prefetch(reinterpret_cast<uintptr_t>(base) + static_cast<uintptr_t>(bytes));
+}
+
+/// Up to a vector of elements at any stride; the other lanes are zero.
+template <class V, class Format>
+static typename V::Vec gather(Format format, const std::byte* from, int64_t stride, int64_t count) {
+  std::byte lanes[V::kLanes * Format::kSize] = {};
+  for (int64_t lane = 0; lane < count; ++lane) {
+    __builtin_memcpy(lanes + lane * Format::kSize, from + lane * stride, Format::kSize);
+  }
+  return V::load(format, lanes);
+}
+
+template <class V, class Format>
+static void scatter(Format format, std::byte* to, int64_t stride, int64_t count,
+                    typename V::Vec values) {
+  std::byte lanes[V::kLanes * Format::kSize];
+  V::store(format, lanes, values);
+  for (int64_t lane = 0; lane < count; ++lane) {
+    __builtin_memcpy(to + lane * stride, lanes + lane * Format::kSize, Format::kSize);
+  }
+}
+
+SLANTILE_LOCAL const float* packed_block(const StreamProduct& product, int64_t k) {
+  return reinterpret_cast<const float*>(product.a) + k / kSumBlock * product.rows * kPackedRow;
+}
+
+SLANTILE_LOCAL float* sums_row(const StreamProduct& product, int64_t row) {
+  return reinterpret_cast<float*>(product.sums) + row * product.sums_stride;
+}
+
+/// Adds the sum of one block of K to the total of the blocks before it.
+template <class V>
+SLANTILE_LOCAL void add_block_sum(float* total, typename V::Vec sum, bool first) {
+  V::store(total, first ? sum : V::add(V::load(total), sum));
+}
+
+}  // namespace slantile::cpu

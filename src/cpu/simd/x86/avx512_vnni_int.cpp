@@ -1,0 +1,8 @@
+#include "cpu/simd/int_table.hpp"
+#include "cpu/simd/x86/avx512_int.hpp"
+
+namespace slantile::cpu {
+
+extern constinit const QuantKernels kVnniQuantKernels = code_products_over<VnniCodes>();
+
+}  // namespace slantile::cpu

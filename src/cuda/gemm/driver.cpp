@@ -1,0 +1,222 @@
+#include "cuda/gemm/driver.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/fail.hpp"
+#include "format/floats.hpp"
+
+namespace slantile::cuda {
+namespace {
+
+/// `matrix` is [outer, K].
+Operand operand_of(const ConstMatrix& matrix) {
+  const int64_t size = size_of(matrix.dtype);
+  const auto is_closer = [&](int64_t stride, int64_t extent, int64_t other_stride,
+                             int64_t other_extent) {
+    if (stride == size || other_stride == size) return stride == size;
+    return other_extent <= 1 || (extent > 1 && std::abs(stride) <= std::abs(other_stride));
+  };
+  const bool along_depth = matrix.blocked == Blocked::none
+                               ? matrix.empty() || is_closer(matrix.col_stride, matrix.cols,
+                                                             matrix.row_stride, matrix.rows)
+                               : matrix.blocked == Blocked::cols;
+  const ConstMatrix lines = along_depth ? matrix : matrix.transposed();
+  // A stride that is never used may hold anything, and must not spoil the alignment.
+  if (lines.empty()) return {lines.data, 0, size, kBlockWidth * size, true};
+  const int64_t step = lines.cols > 1 ? lines.col_stride : size;
+  const int64_t block_stride = lines.cols <= kBlockWidth        ? kBlockWidth * size
+                               : lines.blocked == Blocked::none ? kBlockWidth * step
+                                                                : lines.block_stride;
+  return {lines.data, lines.rows > 1 ? lines.row_stride : 0, step, block_stride, along_depth};
+}
+
+/// The part of an entry that lies in a window of rows.
+Entry entry_of(const Call& call, int64_t index, Range window) {
+  ConstMatrix a = call.a[index];
+  ConstMatrix b = call.b[index];
+  const Range rows = Range{0, a.rows}.piece(window.begin, window.size());
+  const Matrix out = call.out[index].block(rows.begin, 0, rows.size(), b.cols);
+  const int64_t depth = is_zero(call.epilogue.alpha) ? 0 : a.cols;
+  return {operand_of(a.block(rows.begin, 0, rows.size(), depth)),
+          operand_of(b.block(0, 0, depth, b.cols).transposed()),
+          {out.data, out.rows > 1 ? out.row_stride : 0, out.cols > 1 ? out.col_stride : 0},
+          out.rows,
+          out.cols,
+          depth};
+}
+
+template <class Byte>
+std::optional<BatchStrides> strides_of(const BasicBatch<Byte>& batch) {
+  if (!batch.is_strided()) return std::nullopt;
+  return batch.first().empty() ? BatchStrides{} : BatchStrides::of(batch.axes());
+}
+
+/// With `first` filled in if all operands are strided, and else with `count` 0.
+Products strided_products(const Call& call) {
+  Products products{};
+  const auto a = strides_of(call.a);
+  const auto b = strides_of(call.b);
+  const auto out = strides_of(call.out);
+  if (!a || !b || !out) return products;
+  products.first = entry_of(call, 0, {0, call.out.first().rows});
+  products.a_strides = *a;
+  products.b_strides = *b;
+  products.out_strides = *out;
+  products.count = call.count;
+  return products;
+}
+
+ConstVector part_of(const ConstVector& lengths, Range entries) {
+  return lengths.data != nullptr ? lengths.slice(entries.begin, entries.size()) : lengths;
+}
+
+/// One launch of the general kernel, with what must come before and after it. Waves bound the
+/// scratch, which holds the lists of entries and of valid rows.
+class Waves {
+ public:
+  Waves(Device& device, const Call& call, const Plan& plan)
+      : device_(device), call_(call), plan_(plan), products_(strided_products(call)) {
+    const bool is_list = products_.count == 0;
+    for (int64_t index = 0; index < (is_list ? call.count : 1); ++index) {
+      most_rows_ = std::max(most_rows_, call.out[index].rows);
+      most_cols_ = std::max(most_cols_, call.out[index].cols);
+    }
+    const bool is_masked = call.mask.data != nullptr;
+    const int64_t limit = device.gpu().scratch_limit;
+    window_ = is_masked ? smaller(most_rows_, limit / 16) : most_rows_;
+    const int64_t list_bytes = is_list ? sizeof(Entry) : 0;
+    const int64_t entry_bytes = list_bytes + (is_masked ? 4 * (window_ + 2) : 0);
+    capacity_ = entry_bytes > 0 ? smaller(call.count, limit / entry_bytes) : call.count;
+    products_.grouped = call.grouped;
+    products_.order = plan.order;
+    products_.group = plan.group;
+    if (entry_bytes == 0) return;
+
+    std::byte* scratch = device.allocate(capacity_ * entry_bytes);
+    if (is_list) products_.list = list_ = reinterpret_cast<Entry*>(scratch);
+    auto* numbers = reinterpret_cast<int32_t*>(scratch + capacity_ * list_bytes);
+    if (is_masked)
+      products_.valid = {numbers, numbers + capacity_, numbers + 2 * capacity_, window_};
+  }
+
+  void run() {
+    for (int64_t row = 0; row < most_rows_ && most_cols_ > 0; row += window_) {
+      for (int64_t entry = 0; entry < call_.count; entry += capacity_) {
+        run_wave(Range{0, call_.count}.piece(entry, capacity_),
+                 Range{0, most_rows_}.piece(row, window_));
+      }
+    }
+  }
+
+ private:
+  void run_wave(Range entries, Range rows) {
+    Products& p = products_;
+    p.first = entry_of(call_, 0, rows);
+    p.origin = entries.begin;
+    p.count = entries.size();
+    p.lengths = call_.grouped ? call_.lengths : part_of(call_.lengths, entries);
+    p.n_lengths = part_of(call_.n_lengths, entries);
+    p.k_lengths = part_of(call_.k_lengths, entries);
+    if (list_ != nullptr) {
+      upload_entries(device_, list_, p.count,
+                     [&](int64_t i) { return entry_of(call_, entries.begin + i, rows); });
+    }
+    ConstMatrix mask;
+    if (p.valid.rows != nullptr) {
+      mask = call_.mask.block(entries.begin, rows.begin, entries.size(), rows.size());
+      list_valid_rows(device_, mask, p.valid);
+      p.lengths = ConstVector::contiguous(p.valid.counts, DType::i32, p.count);
+    }
+
+    // No grid is larger than this, and with it the product cannot overflow.
+    const auto capped = [](int64_t count) { return smaller(count, 1 << 16); };
+    const int64_t tiles = capped(p.count) * capped(ceil_div(rows.size(), plan_.tile_m)) *
+                          capped(ceil_div(most_cols_, plan_.tile_n));
+    multiply_general(device_, plan_, tiles, call_.a.first().dtype, call_.b.first().dtype, p,
+                     call_.epilogue);
+
+    const bool has_padding = p.lengths.data != nullptr || p.n_lengths.data != nullptr;
+    if (call_.zero_invalid && has_padding && (!p.grouped || entries.end == call_.count)) {
+      zero_invalid(device_, p, mask, rows.size(), call_.epilogue.out_type);
+    }
+  }
+
+  Device& device_;
+  const Call& call_;
+  const Plan& plan_;
+  Products products_;
+  Entry* list_ = nullptr;
+  int64_t most_rows_ = 0;
+  int64_t most_cols_ = 0;
+  int64_t window_ = 0;    ///< the rows of a wave
+  int64_t capacity_ = 0;  ///< its entries
+};
+
+/// TMA takes aligned, rising strides below 2^40. `lines` of `length` elements must not overlap.
+bool suits_tma(const Operand& operand, const BatchStrides& batch, int64_t count, int64_t outer,
+               int64_t depth) {
+  const int64_t length = operand.along_depth ? depth : outer;
+  const auto is_stride = [&](int64_t bytes) {
+    return bytes % 16 == 0 && bytes >= 2 * length && bytes < int64_t{1} << 40;
+  };
+  const bool is_one_line = (operand.along_depth ? outer : depth) == 1;
+  return reinterpret_cast<uintptr_t>(operand.data) % 16 == 0 && operand.step == 2 &&
+         operand.block_stride == 2 * kBlockWidth &&
+         (is_one_line || is_stride(operand.line_stride)) &&
+         (count == 1 || (batch.is_linear() && is_stride(batch.offset(1))));
+}
+
+}  // namespace
+
+std::optional<BatchStrides> BatchStrides::of(std::span<const BatchAxis> axes) {
+  BatchAxis merged[kAxes];
+  int count = 0;
+  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
+    if (axis->size == 1) continue;
+    if (count > 0 && axis->stride == merged[count - 1].size * merged[count - 1].stride) {
+      merged[count - 1].size *= axis->size;
+    } else if (count == kAxes) {
+      return std::nullopt;
+    } else {
+      merged[count++] = *axis;
+    }
+  }
+  // The outermost axis needs no size.
+  BatchStrides strides;
+  for (int i = 0; i + 1 < count; ++i) {
+    strides.sizes[i] = merged[i].size;
+    strides.strides[i] = merged[i].stride;
+  }
+  if (count > 0) strides.strides[kAxes - 1] = merged[count - 1].stride;
+  return strides;
+}
+
+bool suits_hopper(const Call& call) {
+  constexpr int64_t kMost = int64_t{1} << 30;
+  const bool is_dense = call.mask.data == nullptr && call.lengths.data == nullptr &&
+                        call.n_lengths.data == nullptr && call.k_lengths.data == nullptr;
+  if (!is_dense || call.a.first().dtype == DType::f32) return false;
+  const Products p = strided_products(call);
+  const Entry& e = p.first;
+  return p.count > 0 && std::min({e.rows, e.cols, e.depth}) > 0 &&
+         std::max({e.rows, e.cols, e.depth}) < kMost &&
+         p.count < kMost / ceil_div(e.rows, kHopperTile) / ceil_div(e.cols, kHopperTile) &&
+         e.a.along_depth && p.out_strides.is_linear() &&
+         suits_tma(e.a, p.a_strides, p.count, e.rows, e.depth) &&
+         suits_tma(e.b, p.b_strides, p.count, e.cols, e.depth);
+}
+
+void run_products(Device& device, const Call& call, const Plan& plan) {
+  if (plan.kernel != Kernel::hopper) return Waves(device, call, plan).run();
+  if (!suits_hopper(call)) {
+    fail_value("plan.kernel is hopper; it takes dense products with K above 0, a row-major a, a ",
+               "row- or column-major b, and addresses and strides that are multiples of 16 bytes");
+  }
+  Products products = strided_products(call);
+  products.order = plan.order;
+  products.group = plan.group;
+  multiply_hopper(device, call.a.first().dtype, products, call.epilogue);
+}
+
+}  // namespace slantile::cuda

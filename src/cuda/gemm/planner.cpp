@@ -1,0 +1,133 @@
+#include "cuda/gemm/planner.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "base/environment.hpp"
+#include "base/fail.hpp"
+#include "cuda/gemm/batch.hpp"
+
+namespace slantile::cuda {
+namespace {
+
+constexpr int64_t kLargestGroup = int64_t{1} << 20;
+
+struct Choice {
+  Kernel kernel;
+  TileShape shape;
+  bool for_f32;
+  /// Of a multiprocessor on this tile, relative to the others. These are estimates from each
+  /// tile's traffic in shared memory, not measurements.
+  double speed;
+  int multiprocessors = 1;  ///< that share a tile
+};
+
+constexpr std::array kChoices{
+    Choice{Kernel::hopper, {kHopperTile, kHopperTile, 16, kHopperTile, 0, 1}, false, 1.5, 2},
+    Choice{Kernel::tiled, kWideTile, false, 1}, Choice{Kernel::tiled, kSquareTile, false, 0.93},
+    Choice{Kernel::tiled, kSmallTile, false, 0.55}, Choice{Kernel::tiled, kFloatTile, true, 1}};
+
+bool can_run(const Gpu& gpu, DType dtype, const Choice& choice) {
+  if (choice.for_f32 != (dtype == DType::f32)) return false;
+  if (choice.kernel == Kernel::hopper) return gpu.capability == 90 && has_hopper_kernel();
+  return choice.shape.shared_bytes() <= gpu.shared_per_block;
+}
+
+bool suits(const Gpu& gpu, const Problem& p, bool with_hopper, const Choice& choice) {
+  const bool is_plain = p.op == Operator::matmul && p.a_layout == Layout::row &&
+                        (p.b_layout == Layout::row || p.b_layout == Layout::col);
+  return can_run(gpu, p.dtype, choice) &&
+         (choice.kernel != Kernel::hopper || (with_hopper && is_plain));
+}
+
+/// The busiest multiprocessor's work. A lone block cannot hide the start and the end of a tile.
+double cost_of(const Gpu& gpu, const Problem& p, const Choice& choice) {
+  const TileShape& shape = choice.shape;
+  const double tiles = static_cast<double>(ceil_div(p.m, shape.rows)) *
+                       static_cast<double>(ceil_div(p.n, shape.cols)) *
+                       static_cast<double>(p.batch);
+  const double rounds =
+      std::ceil(tiles * choice.multiprocessors / static_cast<double>(gpu.multiprocessors));
+  const double depth = static_cast<double>(p.k) + (shape.resident_blocks == 1 ? 256 : 64);
+  return rounds * shape.rows * shape.cols / choice.multiprocessors * depth / choice.speed;
+}
+
+Plan plan_of(const Choice& choice, TileOrder order, int64_t group) {
+  const TileShape& shape = choice.shape;
+  return {.kernel = choice.kernel,
+          .tile_m = shape.rows,
+          .tile_n = shape.cols,
+          .block_m = shape.warp_rows,
+          .block_n = shape.warp_cols,
+          .block_k = TileShape::kLineBytes / (choice.for_f32 ? 4 : 2),
+          .order = order,
+          .group = group,
+          .threads = choice.kernel == Kernel::hopper ? 768 : shape.threads()};
+}
+
+/// A panel at least as large as the tiles that run together, and larger while its operands fit in
+/// half of L2.
+Plan modelled(const Gpu& gpu, const Problem& p, const Choice& choice) {
+  const TileShape& shape = choice.shape;
+  const int64_t together = gpu.multiprocessors * shape.resident_blocks / choice.multiprocessors;
+  const int64_t cached =
+      gpu.l2_bytes / 2 / (shape.rows + shape.cols) / size_of(p.dtype) / (p.k + 1);
+  const auto side = static_cast<int64_t>(std::sqrt(static_cast<double>(together)));
+  return plan_of(choice, TileOrder::panel, std::clamp<int64_t>(std::max(side, cached), 1, 32));
+}
+
+}  // namespace
+
+bool trusts_hopper() { return is_switched_on("SLANTILE_CUDA_HOPPER"); }
+
+Plan model_plan(const Gpu& gpu, const Problem& problem, bool with_hopper) {
+  const Choice* best = nullptr;
+  for (const Choice& choice : kChoices) {
+    if (!suits(gpu, problem, with_hopper, choice)) continue;
+    if (best == nullptr || cost_of(gpu, problem, choice) < cost_of(gpu, problem, *best))
+      best = &choice;
+  }
+  if (best == nullptr) fail_value(gpu.name, " has too little shared memory for any tile");
+  return modelled(gpu, problem, *best);
+}
+
+std::vector<Plan> candidate_plans(const Gpu& gpu, const Problem& problem, bool with_hopper) {
+  std::vector<Plan> plans{model_plan(gpu, problem, with_hopper)};
+  const auto add = [&](const Plan& plan) {
+    if (std::find(plans.begin(), plans.end(), plan) == plans.end()) plans.push_back(plan);
+  };
+  for (const Choice& choice : kChoices) {
+    if (!suits(gpu, problem, with_hopper, choice)) continue;
+    add(modelled(gpu, problem, choice));
+    if (problem.m <= choice.shape.rows || problem.n <= choice.shape.cols) continue;
+    add(plan_of(choice, TileOrder::row, 8));
+    for (const TileOrder order : {TileOrder::panel, TileOrder::diagonal}) {
+      for (const int64_t group : {4, 8, 16}) add(plan_of(choice, order, group));
+    }
+  }
+  return plans;
+}
+
+Plan checked_plan(const Gpu& gpu, DType dtype, const Plan& plan) {
+  if (plan.order > TileOrder::diagonal) fail_value("plan.order is not a TileOrder");
+  if (plan.group < 1 || plan.group > kLargestGroup) {
+    fail_value("plan.group is ", plan.group, "; expected 1 to ", kLargestGroup);
+  }
+  for (const Choice& choice : kChoices) {
+    if (choice.kernel == plan.kernel && choice.shape.rows == plan.tile_m &&
+        choice.shape.cols == plan.tile_n && can_run(gpu, dtype, choice)) {
+      return plan_of(choice, plan.order, plan.group);
+    }
+  }
+  std::string known;
+  for (const Choice& choice : kChoices) {
+    if (!can_run(gpu, dtype, choice)) continue;
+    known += concat(known.empty() ? "" : ", ", name_of(choice.kernel), " ", choice.shape.rows, "x",
+                    choice.shape.cols);
+  }
+  fail_value("plan is ", name_of(plan.kernel), " ", plan.tile_m, "x", plan.tile_n, "; for ",
+             name_of(dtype), " on ", gpu.name, ", expected one of ", known);
+}
+
+}  // namespace slantile::cuda

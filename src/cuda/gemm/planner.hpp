@@ -1,0 +1,22 @@
+// Which kernel, tile and order a product gets on a GPU when nothing has been tuned.
+#pragma once
+
+#include <vector>
+
+#include "cuda/runtime/device.hpp"
+
+namespace slantile::cuda {
+
+/// Whether the Hopper kernel may be chosen unasked: SLANTILE_CUDA_HOPPER=1. It is off by default
+/// until it has given the general kernel's bits on real hardware.
+bool trusts_hopper();
+
+/// Every plan worth trying, the model's first. `with_hopper` allows that kernel where the GPU and
+/// the problem do.
+std::vector<Plan> candidate_plans(const Gpu& gpu, const Problem& problem, bool with_hopper);
+Plan model_plan(const Gpu& gpu, const Problem& problem, bool with_hopper);
+
+/// `plan` with its reported fields filled in. Fails unless this GPU can run it on this type.
+Plan checked_plan(const Gpu& gpu, DType dtype, const Plan& plan);
+
+}  // namespace slantile::cuda

@@ -1,0 +1,138 @@
+// The schedule on the device. Tiles are numbered as on the CPU, entry after entry over valid rows
+// only, and block i takes numbers i, i + blocks, and so on. Its first warp finds each tile by
+// walking the lengths, 32 entries at a time and never backwards, so no table has to be built.
+#pragma once
+
+#include "cuda/gemm/epilogue.hpp"
+
+namespace slantile::cuda {
+
+struct Tile {
+  Operand a;
+  Operand b;
+  Target target;  ///< with no rows when the block's work is done
+  int64_t depth;
+};
+
+SLANTILE_DEVICE Entry entry_at(const Products& products, int64_t index) {
+  if (products.list != nullptr) return load_global<Entry>(products.list + index);
+  Entry entry = products.first;
+  entry.a.data += products.a_strides.offset(products.origin + index);
+  entry.b.data += products.b_strides.offset(products.origin + index);
+  entry.out.data += products.out_strides.offset(products.origin + index);
+  return entry;
+}
+
+/// The rows that the first `groups` groups take. A whole warp calls it.
+SLANTILE_DEVICE int64_t rows_of_groups(const Products& products, int64_t groups) {
+  const int64_t most = products.first.rows;
+  int64_t rows = 0;
+  SLANTILE_ROLLED
+  for (int64_t group = lane_index(); group < groups; group += kWarpLanes) {
+    rows = smaller(rows + length_at(products.lengths, group, most), most);
+  }
+  return smaller(across_lanes(rows, [](int64_t x, int64_t y) { return x + y; }), most);
+}
+
+/// Keeps its state and the current tile in shared memory, since registers are for the sums.
+template <int kRows, int kCols, Shared kRoom>
+class TileWalk {
+ public:
+  SLANTILE_DEVICE explicit TileWalk(const Products& products) : products_(products) {
+    if (warp_index() != 0) return;
+    const int64_t rows = products.grouped ? rows_of_groups(products, products.origin) : 0;
+    if (lane_index() == 0) store_shared(kCursor, Cursor{block_index(), 0, rows});
+  }
+
+  /// Moves on, if there is a tile left. No thread still needs the last one's shared memory after.
+  [[nodiscard]] SLANTILE_DEVICE bool next() const {
+    sync_block();
+    if (warp_index() == 0) draw();
+    sync_block();
+    return tile().target.rows > 0;
+  }
+
+  [[nodiscard]] SLANTILE_DEVICE static Tile tile() { return load_shared<Tile>(kRoom); }
+
+ private:
+  struct Cursor {
+    int64_t turn;  ///< counted from the first tile of `entry`
+    int64_t entry;
+    int64_t row;  ///< where that entry's group starts
+  };
+  static constexpr Shared kCursor = kRoom + sizeof(Tile);
+  static_assert(sizeof(Tile) + sizeof(Cursor) <= TileShape::kScheduleBytes);
+
+  /// The valid part of an entry.
+  struct Part {
+    int64_t row = 0;
+    int64_t rows = 0;
+    int64_t cols = 0;
+
+    [[nodiscard]] SLANTILE_DEVICE int64_t tiles() const {
+      return ceil_div(rows, kRows) * ceil_div(cols, kCols);
+    }
+  };
+
+  [[nodiscard]] SLANTILE_DEVICE Part part_of(int64_t index) const {
+    const Products& p = products_;
+    if (index >= p.count) return {};
+    const Entry entry = p.list != nullptr ? load_global<Entry>(p.list + index) : p.first;
+    return {0, length_at(p.lengths, p.grouped ? p.origin + index : index, entry.rows),
+            length_at(p.n_lengths, index, entry.cols)};
+  }
+
+  SLANTILE_DEVICE void draw() const {
+    const Products& p = products_;
+    auto cursor = load_shared<Cursor>(kCursor);
+    sync_warp();
+    if (p.list == nullptr && p.lengths.data == nullptr && p.n_lengths.data == nullptr) {
+      const int64_t tiles = Part{0, p.first.rows, p.first.cols}.tiles();
+      cursor.entry += cursor.turn / tiles;
+      cursor.turn %= tiles;
+    }
+    SLANTILE_ROLLED
+    for (; cursor.entry < p.count; cursor.entry += kWarpLanes) {
+      Part part = part_of(cursor.entry + lane_index());
+      if (p.grouped) {
+        const int64_t end = cursor.row + running_sum(part.rows);
+        part.row = smaller(end - part.rows, p.first.rows);
+        part.rows = smaller(end, p.first.rows) - part.row;
+      }
+      const int64_t end = running_sum(part.tiles());
+      const int64_t turn = cursor.turn - (end - part.tiles());
+      const bool is_mine = turn >= 0 && turn < part.tiles();
+      if (is_mine) {
+        store_shared(kRoom, tile_of(cursor.entry + lane_index(), part, turn));
+        store_shared(kCursor, Cursor{turn + block_count(), cursor.entry + lane_index(), part.row});
+      }
+      if (ballot(is_mine) != 0) return;
+      cursor.turn -= shuffle(end, kWarpLanes - 1);
+      cursor.row = shuffle(part.row + part.rows, kWarpLanes - 1);
+    }
+    if (lane_index() == 0) store_shared(kRoom, Tile{});
+  }
+
+  [[nodiscard]] SLANTILE_DEVICE Tile tile_of(int64_t index, const Part& part, int64_t turn) const {
+    const Products& p = products_;
+    const Entry entry = entry_at(p, index);
+    const TilePosition at =
+        TileGrid{ceil_div(part.rows, kRows), ceil_div(part.cols, kCols), p.order, p.group}.at(turn);
+    Target target{entry.out,
+                  part.row + at.row * kRows,
+                  at.col * kCols,
+                  nullptr,
+                  within(part.rows - at.row * kRows, kRows),
+                  within(part.cols - at.col * kCols, kCols)};
+    if (p.valid.rows != nullptr) {
+      const auto first = load_global<int32_t>(p.valid.firsts + index);
+      if (first < 0) target.row_list = p.valid.rows + (index * p.valid.pitch + target.row);
+      target.row = first < 0 ? 0 : first + target.row;
+    }
+    return {entry.a, entry.b, target, length_at(p.k_lengths, index, entry.depth)};
+  }
+
+  const Products& products_;
+};
+
+}  // namespace slantile::cuda

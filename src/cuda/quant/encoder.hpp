@@ -1,0 +1,114 @@
+// From values to codes and scales, eight values in each thread.
+#pragma once
+
+#include "cuda/runtime/values.hpp"
+#include "format/codes.hpp"
+
+namespace slantile::cuda {
+
+SLANTILE_DEVICE uint32_t higher(uint32_t x, uint32_t y) { return x > y ? x : y; }
+
+SLANTILE_DEVICE uint32_t peak_of(const Eight& values) {
+  uint32_t peak = 0;
+  SLANTILE_UNROLLED
+  for (const float value : values.at) peak = higher(peak, magnitude_bits(value));
+  return peak;
+}
+
+class CodeWriter {
+ public:
+  CodeWriter(const Quantized& out, const QuantizeOptions& options)
+      : out_(out),
+        clip_ratio_(options.clip_ratio),
+        mx_offset_(mx_offset(options.dst_max)),
+        qmax_(out.format == QuantFormat::int8 ? 127 : 7) {}
+
+  [[nodiscard]] SLANTILE_DEVICE bool needs_peak() const {
+    return out_.format != QuantFormat::mxfp4;
+  }
+
+  /// The block writes `count` codes of a row from `first` on, which is a multiple of 32. `peak` is
+  /// this thread's share of the row's. `values(i)` gives eight from `first + i` on, with zeros past
+  /// the end, and is called after a barrier. `room` is for `across_block`.
+  template <class Index, class Values>
+  SLANTILE_DEVICE void write(int64_t row, Index first, Index count, uint32_t peak, Shared room,
+                             const Values& values) const {
+    const auto highest = [](uint32_t x, uint32_t y) { return higher(x, y); };
+    const float scale = int_scale(across_block(peak, room, highest), clip_ratio_, qmax_);
+    const float reciprocal = 1 / scale;
+    std::byte* scales = out_.scales.data + row * out_.scales.row_stride;
+    std::byte* codes = out_.codes.data + row * out_.codes.row_stride;
+    if (needs_peak() && first == 0 && thread_index() == 0) store_bits(scales, 4, bits_of(scale));
+
+    SLANTILE_ROLLED
+    for (Index start = 8 * kWarpLanes * warp_index(); start < count; start += 8 * thread_count()) {
+      const Index index = start + 8 * lane_index();
+      const int valid = within(count - index, 8);
+      const Eight eight = valid > 0 ? values(index) : Eight{};
+      uint32_t each[8];
+      if (needs_peak()) {
+        int_codes(each, eight, scale, reciprocal);
+      } else {
+        const uint32_t exponent = mx_exponent(across_lanes<4>(peak_of(eight), highest), mx_offset_);
+        SLANTILE_UNROLLED
+        for (int i = 0; i < 8; ++i) each[i] = mx_code(eight.at[i], exponent);
+        if (valid > 0 && lane_index() % 4 == 0) {
+          store_global(scales + (first + index) / kMxBlock * out_.scales.col_stride,
+                       static_cast<uint8_t>(exponent));
+        }
+      }
+      if (out_.format == QuantFormat::int8) {
+        put<8>(codes, first + index, valid, each);
+      } else {
+        put<4>(codes, (first + index) / 2, (valid + 1) / 2, each);
+      }
+    }
+  }
+
+ private:
+  /// A product with the reciprocal is within 3e-5 of the quotient, as far as codes go. Only next to
+  /// a tie, or if it is not finite, can it round another way, and then division decides.
+  SLANTILE_DEVICE void int_codes(uint32_t (&codes)[8], const Eight& values, float scale,
+                                 float reciprocal) const {
+    constexpr float kRounder = 0x1.8p23F;
+    const auto top = static_cast<float>(qmax_);
+    bool is_sure = true;
+    SLANTILE_UNROLLED
+    for (int i = 0; i < 8; ++i) {
+      const float quotient = values.at[i] * reciprocal;
+      const float shifted = quotient + kRounder;
+      is_sure &= __builtin_fabsf(quotient - (shifted - kRounder)) < 0.4999F;
+      codes[i] = bits_of(clamped(shifted, kRounder - top - 1, kRounder + top));
+    }
+    if (is_sure) return;
+    SLANTILE_UNROLLED
+    for (int i = 0; i < 8; ++i)
+      codes[i] = static_cast<uint32_t>(int_code(values.at[i], scale, qmax_));
+  }
+
+  /// Stores `count` of the kBits bytes that the low kBits bits of eight codes make.
+  template <int kBits>
+  SLANTILE_DEVICE void put(std::byte* row, int64_t byte, int count,
+                           const uint32_t (&codes)[8]) const {
+    Words<kBits / 4> words{};
+    SLANTILE_UNROLLED
+    for (int i = 0; i < 8; ++i) {
+      words.at[i * kBits / 32] |= (codes[i] & ((1U << kBits) - 1)) << i * kBits % 32;
+    }
+    const int64_t step = out_.codes.col_stride;
+    std::byte* to = row + byte * step;
+    if (count == kBits && step == 1 && is_aligned(kBits, to)) return store_global(to, words);
+    SLANTILE_UNROLLED
+    for (int i = 0; i < kBits; ++i) {
+      if (i < count)
+        store_global(to + i * step, static_cast<uint8_t>(words.at[i / 4] >> i % 4 * 8));
+    }
+  }
+
+  Quantized out_;
+  float clip_ratio_;
+  int32_t mx_offset_;
+  int32_t qmax_;
+};
+
+}  // namespace slantile::cuda

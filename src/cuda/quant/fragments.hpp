@@ -1,0 +1,185 @@
+// How codes reach the tensor cores, which have no 4-bit types on Hopper.
+//
+// A step is 128 of K. Lane 4 g + t holds block t of it, 32 values, of each of its rows, and widens
+// them in registers. That shuffles K, but in the same way for both operands.
+#pragma once
+
+#include "cuda/gemm/epilogue.hpp"
+#include "cuda/quant/quant.hpp"
+#include "format/codes.hpp"
+
+namespace slantile::cuda {
+
+inline constexpr int kBlocksInStep = 4;
+
+template <QuantFormat kFormat>
+struct CodeBlock {
+  static constexpr bool kIsMx = kFormat == QuantFormat::mxfp4;
+  static constexpr int kChunks = kFormat == QuantFormat::int8 ? 2 : 1;
+  /// The `mma`s that it takes part in.
+  static constexpr int kSlices = kIsMx ? 8 : 4;
+
+  Chunk chunks[kChunks];
+  uint32_t exponent;  ///< with mxfp4
+
+  /// Eight int8 values, even elements first, with int4 codes times 16; or four exact bf16 values.
+  [[nodiscard]] SLANTILE_DEVICE Words<2> slice(int index) const {
+    if constexpr (kFormat == QuantFormat::int8) {
+      const uint32_t low = chunks[index / 2].at[index % 2 * 2];
+      const uint32_t high = chunks[index / 2].at[index % 2 * 2 + 1];
+      return {{pick_bytes(low, high, 0x6420), pick_bytes(low, high, 0x7531)}};
+    } else if constexpr (kFormat == QuantFormat::int4) {
+      const uint32_t word = chunks[0].at[index];
+      return {{word << 4 & 0xf0f0f0f0U, word & 0xf0f0f0f0U}};
+    } else {
+      const uint32_t word = chunks[0].at[index / 2] >> index % 2 * 8;
+      return {{scaled(word), scaled(word >> 4)}};
+    }
+  }
+
+ private:
+  /// The codes at bits 0 and 16. Laid over the bottom of bf16's range, they are 2^126 too small.
+  [[nodiscard]] SLANTILE_DEVICE uint32_t scaled(uint32_t codes) const {
+    const uint32_t tiny = (codes << 6 & 0x01c001c0U) | (codes << 12 & 0x80008000U);
+    const uint32_t scale = (bits_of(e8m0_value(exponent)) >> 16) * 0x10001U;
+    return multiply_bf16_pairs(multiply_bf16_pairs(tiny, 0x7e807e80U), scale);
+  }
+};
+
+enum class Fetch : uint8_t {
+  bytes,   ///< takes anything
+  chunks,  ///< of plain rows, all whole and aligned
+  packed,  ///< aligned chunks, each with a word of four rows
+};
+
+/// Rows of codes in global memory. Whatever lies outside them reads as zero.
+template <QuantFormat kFormat>
+struct CodeRows : Codes {
+  using Block = CodeBlock<kFormat>;
+  static constexpr int kChunkValues = kMxBlock / Block::kChunks;
+
+  Fetch fetch = Fetch::bytes;
+
+  explicit CodeRows(const Codes& layout) : Codes(layout) {
+    if (is_packed && is_aligned(16, codes.data)) fetch = Fetch::packed;
+    if (!is_packed && cols % kChunkValues == 0 && codes.step == 1 &&
+        is_aligned(16, codes.data, codes.row_stride)) {
+      fetch = Fetch::chunks;
+    }
+  }
+
+  [[nodiscard]] SLANTILE_DEVICE bool has(int64_t row, int64_t chunk) const {
+    return row < rows && chunk * kChunkValues < cols;
+  }
+  [[nodiscard]] SLANTILE_DEVICE const std::byte* chunk_at(int64_t row, int64_t chunk) const {
+    return codes.data + (row * codes.row_stride + 16 * chunk);
+  }
+  [[nodiscard]] SLANTILE_DEVICE const std::byte* packed_at(int64_t row, int64_t block,
+                                                           int word) const {
+    return codes.data +
+           ((row >> 4) * codes.strip_stride + (4 * block + word) * 64 + (row & 15) * 4);
+  }
+
+  [[nodiscard]] SLANTILE_DEVICE Chunk gather_chunk(int64_t row, int64_t chunk) const {
+    const int values = has(row, chunk) ? within(cols - chunk * kChunkValues, kChunkValues) : 0;
+    const int bytes = kChunkValues == 16 ? values : (values + 1) / 2;
+    uint64_t low = 0;
+    uint64_t high = 0;
+    SLANTILE_ROLLED
+    for (int i = bytes - 1; i >= 0; --i) {
+      const uint64_t byte = load_global<uint8_t>(
+          codes.row_at(row) + ((4 * chunk + (i >> 2)) * word_stride + (i & 3) * codes.step));
+      const bool has_spare_nibble = kChunkValues == 32 && 2 * i + 1 == values;
+      high = high << 8 | low >> 56;
+      low = low << 8 | (has_spare_nibble ? byte & 0xf : byte);
+    }
+    return {{static_cast<uint32_t>(low), static_cast<uint32_t>(low >> 32),
+             static_cast<uint32_t>(high), static_cast<uint32_t>(high >> 32)}};
+  }
+
+  [[nodiscard]] SLANTILE_DEVICE uint32_t exponent(int64_t row, int64_t block) const {
+    if (!Block::kIsMx || !has(row, block)) return 0;
+    return load_global<uint8_t>(scales.row_at(row) + block * scales.step);
+  }
+
+  /// A block of each of kCount rows, kApart from each other. Packed, they are four neighbours.
+  template <Fetch kFetch, int kApart, int kCount>
+  SLANTILE_DEVICE void load(Block (&to)[kCount], int64_t first, int64_t block) const {
+    SLANTILE_UNROLLED
+    for (int i = 0; i < kCount * Block::kChunks; ++i) {
+      const int64_t row = first + i / Block::kChunks * kApart;
+      const int64_t chunk = block * Block::kChunks + i % Block::kChunks;
+      Block& loaded = to[i / Block::kChunks];
+      loaded.exponent = exponent(row, block);
+      if constexpr (kFetch == Fetch::bytes) {
+        loaded.chunks[i % Block::kChunks] = gather_chunk(row, chunk);
+      } else if constexpr (kFetch == Fetch::chunks) {
+        loaded.chunks[i % Block::kChunks] =
+            has(row, chunk) ? load_global<Chunk>(chunk_at(row, chunk)) : Chunk{};
+      } else {
+        static_assert(kApart == 1 && kCount == 4);
+        const Chunk words =
+            has(first, block) ? load_global<Chunk>(packed_at(first, block, i)) : Chunk{};
+        SLANTILE_UNROLLED
+        for (int j = 0; j < 4; ++j) to[j].chunks[0].at[i] = words.at[j];
+      }
+    }
+  }
+
+  [[nodiscard]] SLANTILE_DEVICE float row_scale(int64_t row) const {
+    return Block::kIsMx ? 1 : load_value(DType::f32, scales.row_at(row));
+  }
+};
+
+/// The operands of x @ w', where `x` has the format kX.
+template <QuantFormat kX>
+struct CodeProduct {
+  static constexpr bool kIsMx = kX == QuantFormat::mxfp4;
+  static constexpr QuantFormat kW = kIsMx ? kX : QuantFormat::int4;
+  using Sum = std::conditional_t<kIsMx, float, int32_t>;
+
+  CodeRows<kX> x;
+  CodeRows<kW> w;
+  Output out;
+  Epilogue epilogue;
+
+  [[nodiscard]] SLANTILE_DEVICE int64_t steps() const {
+    return ceil_div(x.cols, kBlocksInStep * kMxBlock);
+  }
+
+  /// One step for 16 rows of `x`, of which this lane has g and g + 8, and kAcross rows of `w`.
+  template <int kAcross>
+  SLANTILE_DEVICE static void add_step(Sum (&sums)[kAcross][4], const CodeBlock<kX> (&of_x)[2],
+                                       const CodeBlock<kW> (&of_w)[kAcross]) {
+    SLANTILE_UNROLLED
+    for (int slice = 0; slice < CodeBlock<kX>::kSlices; ++slice) {
+      const Words<2> upper = of_x[0].slice(slice);
+      const Words<2> lower = of_x[1].slice(slice);
+      const Chunk a{{upper.at[0], lower.at[0], upper.at[1], lower.at[1]}};
+      SLANTILE_UNROLLED
+      for (int j = 0; j < kAcross; ++j) {
+        const Words<2> b = of_w[j].slice(slice);
+        mma(std::conditional_t<kIsMx, Bf16, int8_t>{}, sums[j], a, b.at[0], b.at[1]);
+      }
+    }
+  }
+
+  /// Takes the factors of 16 out of a sum.
+  SLANTILE_DEVICE static Sum exact(Sum sum) {
+    if constexpr (kIsMx) {
+      return sum;
+    } else {
+      return sum >> (kX == QuantFormat::int4 ? 8 : 4);
+    }
+  }
+
+  [[nodiscard]] SLANTILE_DEVICE Target target(int64_t row, int64_t col, int rows, int cols) const {
+    return {out, row, col, nullptr, within(x.rows - row, rows), within(w.rows - col, cols)};
+  }
+
+  // As the factor of the epilogue.
+  [[nodiscard]] SLANTILE_DEVICE float of_row(int64_t row) const { return x.row_scale(row); }
+  [[nodiscard]] SLANTILE_DEVICE float of_col(int64_t col) const { return w.row_scale(col); }
+};
+
+}  // namespace slantile::cuda

@@ -1,0 +1,95 @@
+// Starting kernels, and what the threads of a warp or a block do together.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/runtime/device.hpp"
+#include "cuda/runtime/ptx.hpp"
+
+namespace slantile::cuda {
+
+template <class Body>
+void launch(const Device& device, const Grid& grid, const Body& body) {
+  static_assert(std::is_trivially_copyable_v<Body> && sizeof body <= 4096);
+  if (grid.blocks > 0) device.launch(entry_of<Body>(), grid, &body, sizeof body);
+}
+
+/// For a kernel whose blocks share out `pieces` of work in a loop: as many as run at once.
+template <class Body>
+void launch_persistent(const Device& device, int64_t pieces, int64_t shared_bytes,
+                       const Body& body) {
+  const int64_t resident = device.gpu().resident_blocks(shared_bytes, Body::kResidentBlocks);
+  launch(device, {smaller(pieces, resident), Body::kMostThreads, shared_bytes}, body);
+}
+
+SLANTILE_DEVICE int lane_index() { return static_cast<int>(thread_index() & 31U); }
+SLANTILE_DEVICE int warp_index() { return thread_index() >> 5; }
+
+/// `value`, brought into [0, most].
+template <class T>
+SLANTILE_DEVICE int within(T value, int most) {
+  return value < 0 ? 0 : value > most ? most : static_cast<int>(value);
+}
+
+/// The sum over this lane and those before it.
+SLANTILE_DEVICE int64_t running_sum(int64_t value) {
+  SLANTILE_UNROLLED
+  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+    const int64_t earlier = shuffle(value, (lane_index() - distance) & 31);
+    if (lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
+
+/// Combines the values of each kLanes neighbours in a fixed order. All of them get the result.
+template <int kLanes = kWarpLanes, class T, class Combine>
+SLANTILE_DEVICE T across_lanes(T value, Combine combine) {
+  SLANTILE_UNROLLED
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    value = combine(value, shuffle(value, lane_index() ^ distance));
+  }
+  return value;
+}
+
+inline constexpr int kAcrossBlockBytes = 256;
+
+/// The same for a block, through kAcrossBlockBytes at `room`, which is in use until the next
+/// barrier. Combining with zero must change nothing.
+template <class T, class Combine>
+SLANTILE_DEVICE T across_block(T value, Shared room, Combine combine) {
+  value = across_lanes(value, combine);
+  if (lane_index() == 0) store_shared(room + warp_index() * sizeof(T), value);
+  sync_block();
+  const bool has_warp = lane_index() * kWarpLanes < thread_count();
+  return across_lanes(has_warp ? load_shared<T>(room + lane_index() * sizeof(T)) : T{0}, combine);
+}
+
+/// Calls `visit(i, j, part)` with the indices of each of a thread's `mma` sums.
+template <class Sum, int kDown, int kAcross, class Visit>
+SLANTILE_DEVICE void for_each_sum(const Sum (&/*sums*/)[kDown][kAcross][4], const Visit& visit) {
+  SLANTILE_UNROLLED
+  for (int index = 0; index < kDown * kAcross * 4; ++index) {
+    visit(index / 4 / kAcross, index / 4 % kAcross, index % 4);
+  }
+}
+
+/// Runs `steps` steps over a ring of kStages buffers, each filled by `fill(step, stage)` well
+/// before `use(step, stage)`. All shared memory is free again afterwards.
+template <int kStages, class Fill, class Use>
+SLANTILE_DEVICE void pipeline(int64_t steps, const Fill& fill, const Use& use) {
+  int stage = 0;
+  SLANTILE_ROLLED
+  for (int64_t step = 1 - kStages; step < steps; ++step) {
+    if (step >= 0) {
+      wait_copies<kStages - 2>();
+      sync_block();
+    }
+    if (step + kStages - 1 < steps) fill(step + kStages - 1, stage);
+    commit_copies();
+    stage = stage + 1 == kStages ? 0 : stage + 1;
+    if (step >= 0) use(step, stage);
+  }
+  sync_block();
+}
+
+}  // namespace slantile::cuda

@@ -1,0 +1,236 @@
+#include "ops/checks/quant.hpp"
+
+#include "base/math.hpp"
+#include "format/floats.hpp"
+#include "ops/checks/aliasing.hpp"
+#include "ops/checks/views.hpp"
+
+namespace slantile::ops {
+namespace {
+
+void check_format(std::string_view name, QuantFormat format) {
+  if (format > QuantFormat::mxfp4) fail_value(name, ".format is not a QuantFormat");
+}
+
+void check_weight_format(QuantFormat format) {
+  check_format("wq", format);
+  if (format == QuantFormat::int8) fail_value("wq is int8; expected weights in int4 or mxfp4");
+}
+
+void check_plain(std::string_view name, const ConstMatrix& view) {
+  check_view(name, view);
+  if (view.blocked != Blocked::none) {
+    fail_value(name, " is in a blocked layout; expected a plain matrix");
+  }
+}
+
+void check_shape(std::string_view name, const ConstMatrix& view, int64_t rows, int64_t cols) {
+  if (view.rows != rows || view.cols != cols) {
+    fail_value(name, " is ", shape_of(view), "; expected [", rows, ", ", cols, "]");
+  }
+}
+
+/// The names of a quantised argument and of its arrays.
+struct Names {
+  std::string_view whole;
+  std::string_view codes;
+  std::string_view scales;
+};
+constexpr Names kOut{"out", "out.codes", "out.scales"};
+constexpr Names kInput{"q", "q.codes", "q.scales"};
+constexpr Names kActivations{"xq", "xq.codes", "xq.scales"};
+constexpr Names kWeights{"wq", "wq.codes", "wq.scales"};
+
+void check_quantized(const Names& names, const ConstQuantized& q) {
+  check_format(names.whole, q.format);
+  check_size(names.whole, q.cols);
+  const auto check = [&](std::string_view name, const ConstMatrix& view, DType dtype,
+                         int64_t cols) {
+    if (view.dtype != dtype) {
+      fail_type(name, " is ", name_of(view.dtype), "; expected ", name_of(dtype), " for ",
+                name_of(q.format));
+    }
+    check_plain(name, view);
+    check_shape(name, view, q.rows(), cols);
+  };
+  check(names.codes, q.codes, code_dtype(q.format), code_cols(q.format, q.cols));
+  check(names.scales, q.scales, scale_dtype(q.format), scale_cols(q.format, q.cols));
+}
+
+void check_quantized_output(const Quantized& out, int64_t rows, int64_t cols,
+                            std::initializer_list<NamedInput> inputs) {
+  check_quantized(kOut, out);
+  if (out.rows() != rows || out.cols != cols) {
+    fail_value("out is [", out.rows(), ", ", out.cols, "]; expected [", rows, ", ", cols, "]");
+  }
+  check_no_overlap(out.codes, inputs);
+  check_no_overlap(out.scales, inputs);
+  check_no_overlap(out.codes, {{"its own scales", ConstMatrix(out.scales)}});
+}
+
+void check_options(QuantFormat format, float clip_ratio, float dst_max) {
+  // By its bits, so that a denormal passes whatever the caller's floating-point mode.
+  if (bits_of(clip_ratio) == 0 || bits_of(clip_ratio) > bits_of(1.0F)) {
+    fail_value("clip_ratio is ", clip_ratio, "; expected more than 0 and at most 1");
+  }
+  if (!is_zero(dst_max) && !(dst_max >= 6 && dst_max <= 12)) {
+    fail_value("dst_max is ", dst_max, "; expected 0, or 6 to 12");
+  }
+  if (format == QuantFormat::mxfp4 && clip_ratio != 1) {
+    fail_value("clip_ratio is ", clip_ratio, "; expected 1 with mxfp4, which takes dst_max");
+  }
+  if (format != QuantFormat::mxfp4 && !is_zero(dst_max)) {
+    fail_value("dst_max is ", dst_max, "; expected 0 with ", name_of(format),
+               ", which takes clip_ratio");
+  }
+}
+
+void check_factor(std::string_view name, const ConstMatrix& factor, const ConstMatrix& token,
+                  int64_t size) {
+  check_plain(name, factor);
+  if (factor.dtype != token.dtype) {
+    fail_type(name, " is ", name_of(factor.dtype), "; expected ", name_of(token.dtype),
+              ", as x is");
+  }
+  if (factor.rows != size || factor.cols != size) {
+    fail_value(name, " is ", shape_of(factor), "; expected [", size, ", ", size,
+               "], since a token of x is ", shape_of(token));
+  }
+}
+
+/// `w` gives only the format and the shape; its bytes are `codes` and `scales`.
+void check_product(const ConstQuantized& x, const PackedQuantizedView& w, const ConstMatrix& codes,
+                   const ConstMatrix& scales, const Matrix& out,
+                   const QuantMatmulOptions& options) {
+  check_quantized(kActivations, x);
+  if ((x.format == QuantFormat::mxfp4) != (w.format == QuantFormat::mxfp4)) {
+    fail_value("xq is ", name_of(x.format), " and wq is ", name_of(w.format),
+               "; expected int4 x int4, int8 x int4 or mxfp4 x mxfp4");
+  }
+  if (x.cols != w.cols) {
+    fail_value("xq is [", x.rows(), ", ", x.cols, "] and wq is [", w.rows, ", ", w.cols,
+               "]; expected wq to have ", x.cols, " columns");
+  }
+  if (x.cols > longest_quant_row(x.format)) {
+    fail_value("xq has ", x.cols, " columns; expected at most ", longest_quant_row(x.format),
+               " with ", name_of(x.format), ", so that every sum is exact");
+  }
+  check_output("out", out);
+  check_shape("out", out, x.rows(), w.rows);
+  if (options.bias) check_bias(*options.bias, w.rows);
+  check_no_overlap(out, {{kActivations.codes, x.codes},
+                         {kActivations.scales, x.scales},
+                         {kWeights.codes, codes},
+                         {kWeights.scales, scales},
+                         {"bias", as_row(options.bias.value_or(ConstVector{}))}});
+}
+
+template <class View>
+View checked_bytes(std::string_view name, typename View::Data data, int64_t count) {
+  const View bytes = View::row_major(data, DType::u8, 1, count);
+  check_view(name, bytes);
+  return bytes;
+}
+
+}  // namespace
+
+void check_quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options) {
+  check_operand_type("x", x.dtype);
+  check_plain("x", x);
+  check_quantized_output(out, x.rows, x.cols, {{"x", x}});
+  check_options(out.format, options.clip_ratio, options.dst_max);
+}
+
+void check_dequantize(const ConstQuantized& q, const Matrix& out) {
+  check_quantized(kInput, q);
+  if (out.dtype != DType::f32) fail_type("out is ", name_of(out.dtype), "; expected float32");
+  check_output("out", out);
+  check_shape("out", out, q.rows(), q.cols);
+  check_no_overlap(out, {{kInput.codes, q.codes}, {kInput.scales, q.scales}});
+}
+
+void check_flat_problem(const FlatProblem& problem) {
+  check_size("tokens", problem.tokens);
+  if (smaller(problem.m, problem.n) < 1 || problem.m > kLargestFactor ||
+      problem.n > kLargestFactor) {
+    fail_value("a token of x is [", problem.m, ", ", problem.n, "]; expected factors from 1 to ",
+               kLargestFactor);
+  }
+  if (problem.strategy > FlatStrategy::split) fail_value("strategy is not a FlatStrategy");
+  if (problem.strategy == FlatStrategy::scalar && problem.m != 1) {
+    fail_value("strategy is scalar and p1 is [", problem.m, ", ", problem.m, "]; expected [1, 1]");
+  }
+}
+
+FlatProblem check_flat_quant(const ConstBatch& x, const ConstMatrix& p1, const ConstMatrix& p2,
+                             const Quantized& out, const FlatQuantOptions& options) {
+  check_input("x", x);
+  const ConstMatrix& token = x.first();
+  for (int64_t index = 0; index < (x.is_strided() ? 1 : x.size()); ++index) {
+    const ConstMatrix entry = index == 0 ? token : x[index];
+    if (entry.blocked != Blocked::none) check_plain("x", entry);
+    check_shape("a token of x", entry, token.rows, token.cols);
+  }
+  const FlatProblem problem{x.size(), token.rows, token.cols, !skips_p2(p2), options.strategy};
+  check_flat_problem(problem);
+  check_factor("p1", p1, token, problem.m);
+  if (problem.has_p2) check_factor("p2", p2, token, problem.n);
+  check_quantized_output(out, problem.tokens, problem.m * problem.n,
+                         {{"x", x}, {"p1", p1}, {"p2", p2}});
+  check_options(out.format, options.clip_ratio, options.dst_max);
+  return problem;
+}
+
+void check_weights(const ConstQuantized& w) {
+  check_weight_format(w.format);
+  check_quantized(kWeights, w);
+}
+
+void check_pack_into(const ConstQuantized& w, void* codes, void* scales) {
+  check_weights(w);
+  const auto to_codes =
+      checked_bytes<Matrix>(kOut.codes, codes, packed_code_bytes(w.rows(), w.cols));
+  const auto to_scales =
+      checked_bytes<Matrix>(kOut.scales, scales, packed_scale_bytes(w.format, w.rows(), w.cols));
+  check_no_overlap(to_scales, {{kWeights.codes, w.codes}, {kWeights.scales, w.scales}});
+  check_no_overlap(to_codes, {{kWeights.codes, w.codes},
+                              {kWeights.scales, w.scales},
+                              {"its own scales", ConstMatrix(to_scales)}});
+}
+
+void check_quant_matmul(const ConstQuantized& x, const ConstQuantized& w, const Matrix& out,
+                        const QuantMatmulOptions& options) {
+  check_weights(w);
+  check_product(x, {w.format, w.rows(), w.cols}, w.codes, w.scales, out, options);
+}
+
+void check_quant_matmul(const ConstQuantized& x, const PackedQuantizedView& w, const Matrix& out,
+                        const QuantMatmulOptions& options) {
+  check_weight_format(w.format);
+  const int64_t code_bytes = packed_code_bytes(w.rows, w.cols);
+  const int64_t scale_bytes = packed_scale_bytes(w.format, w.rows, w.cols);
+  check_product(x, w, checked_bytes<ConstMatrix>(kWeights.codes, w.codes, code_bytes),
+                checked_bytes<ConstMatrix>(kWeights.scales, w.scales, scale_bytes), out, options);
+}
+
+}  // namespace slantile::ops
+
+namespace slantile {
+
+int64_t packed_code_bytes(int64_t rows, int64_t cols) {
+  ops::check_size("wq", rows);
+  ops::check_size("wq", cols);
+  int64_t bytes = 0;
+  if (__builtin_mul_overflow(round_up(rows, kBlockWidth), round_up(cols, kMxBlock) / 2, &bytes) ||
+      bytes > ops::kLargestSize) {
+    fail_value("wq is [", rows, ", ", cols, "], which takes more than 2^48 bytes");
+  }
+  return bytes;
+}
+
+int64_t packed_scale_bytes(QuantFormat format, int64_t rows, int64_t cols) {
+  const int64_t blocks = packed_code_bytes(rows, cols) / (kMxBlock / 2);
+  return format == QuantFormat::mxfp4 ? blocks : round_up(rows, kBlockWidth) * F32::kSize;
+}
+
+}  // namespace slantile

@@ -1,0 +1,23 @@
+// Replaces the library's own: a processor with the modelled sets, and AVX2 for everything else.
+#include <array>
+
+#include "cpu/dispatch.hpp"
+#include "cpu/simd/tables.hpp"
+#include "instructions.hpp"
+
+namespace slantile::cpu {
+
+std::span<const Isa> isas_here() {
+  static constexpr const EncodeKernels* kEncode = &kAvx2QuantKernels.encode;
+  static constexpr std::array kIsas{
+      Isa{"portable", &kPortableKernels, &kPortableQuantKernels.encode, &kPortableQuantKernels},
+      Isa{"avx2", &kAvx2Kernels, kEncode, &kAvx2QuantKernels},
+      Isa{"avx_vnni", &kAvx2Kernels, kEncode, &kAvxVnniQuantKernels},
+      Isa{"avx512_bf16", &kAvx2Kernels, kEncode, &kAvx2QuantKernels, &kAvx512PairKernels, true},
+      Isa{"amx", &kAvx2Kernels, kEncode, &kAmxQuantKernels, &kAmxPairKernels, true,
+          model::ask_for_tiles},
+  };
+  return kIsas;
+}
+
+}  // namespace slantile::cpu

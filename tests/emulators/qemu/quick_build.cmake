@@ -1,0 +1,10 @@
+# For a cross build that exists to test the vector kernels. They are optimised as in a release; the
+# rest keeps the build's lower level, and shares one parse of the standard headers.
+function(slantile_quick_build)
+  target_precompile_headers(slantile PRIVATE
+    <algorithm> <array> <atomic> <functional> <memory> <optional> <span> <sstream> <vector>)
+  file(GLOB kernels ${PROJECT_SOURCE_DIR}/src/cpu/simd/arm/neon*.cpp)
+  set_property(SOURCE ${kernels} DIRECTORY src APPEND PROPERTY COMPILE_OPTIONS -O3)
+  set_property(SOURCE ${kernels} DIRECTORY src PROPERTY SKIP_PRECOMPILE_HEADERS ON)
+endfunction()
+cmake_language(DEFER CALL slantile_quick_build)
