@@ -5,11 +5,10 @@
 #include <cstring>
 
 #include "base/math.hpp"
-#include "cpu/dispatch.hpp"
+#include "cpu/context.hpp"
 #include "dist/abandon.hpp"
 #include "ops/checks/views.hpp"
 #include "ops/planning.hpp"
-#include "runtime/threads.hpp"
 #include "slantile/matmul.hpp"
 #include "slantile/pack.hpp"
 
@@ -19,16 +18,17 @@ namespace {
 /// Copies and sums take a further thread for each this many elements.
 constexpr int64_t kElementsPerThread = int64_t{1} << 16;
 
-int64_t threads_for(const Matrix& out) {
-  return std::clamp<int64_t>(out.rows * out.cols / kElementsPerThread, 1, cpu::thread_count());
+int64_t threads_for(const cpu::Context& context, const Matrix& out) {
+  return std::clamp<int64_t>(out.rows * out.cols / kElementsPerThread, 1, context.threads);
 }
 
 /// Adds the parts a tile at a time, in L1, with the kernels that begin and end a product.
 class Adder {
  public:
-  Adder(std::span<const ConstMatrix> parts, const std::optional<ConstVector>& bias,
-        const Matrix& out)
-      : parts_(parts),
+  Adder(const cpu::Isa& isa, std::span<const ConstMatrix> parts,
+        const std::optional<ConstVector>& bias, const Matrix& out)
+      : kernels_(isa.kernels->gemm),
+        parts_(parts),
         bias_(bias),
         out_(out),
         stride_(smaller(round_up(out.cols, kernels_.panel_cols), kMostCols)),
@@ -65,7 +65,7 @@ class Adder {
     kernels_.widen(from, {to, stride_, kernels_.panel_cols});
   }
 
-  const cpu::GemmKernels& kernels_ = cpu::active_isa().kernels->gemm;
+  const cpu::GemmKernels& kernels_;
   std::span<const ConstMatrix> parts_;
   const std::optional<ConstVector>& bias_;
   Matrix out_;
@@ -79,10 +79,7 @@ bool has_plain_rows(const ConstMatrix& matrix) {
 
 }  // namespace
 
-void CpuDevice::check() const {
-  cpu::active_isa();
-  cpu::thread_count();
-}
+void CpuDevice::check() const { cpu::default_context(); }
 
 int64_t CpuDevice::chunks_for(int64_t m, int64_t k, int64_t n) const {
   // Each product widens all of `b` again, in the time of 2 more rows if it is packed and 8 if not.
@@ -130,8 +127,9 @@ void CpuDevice::multiply(const ConstMatrix& a, const ConstMatrix& b,
 void CpuDevice::copy(const ConstMatrix& from, const Matrix& to) {
   if (!has_plain_rows(from) || !has_plain_rows(to)) return from_nz(from, to);
   const auto row_bytes = static_cast<size_t>(to.cols * size_of(to.dtype));
-  const int64_t threads = threads_for(to);
-  cpu::parallel_for(threads, threads, [&](int64_t /*worker*/, int64_t part) {
+  const cpu::Context context = cpu::default_context();
+  const int64_t threads = threads_for(context, to);
+  context.parallel_for(threads, threads, [&](int64_t /*worker*/, int64_t part) {
     for (int64_t row = to.rows * part / threads; row < to.rows * (part + 1) / threads; ++row) {
       std::memcpy(to.at(row, 0), from.at(row, 0), row_bytes);
     }
@@ -141,13 +139,14 @@ void CpuDevice::copy(const ConstMatrix& from, const Matrix& to) {
 void CpuDevice::add(std::span<const ConstMatrix> parts, const std::optional<ConstVector>& bias,
                     const Matrix& out) {
   constexpr int64_t kTilesPerTask = 16;
-  const Adder adder(parts, bias, out);
+  const cpu::Context context = cpu::default_context();
+  const Adder adder(context.isa, parts, bias, out);
   const Range all{0, adder.tiles()};
   const auto add_tiles = [&](int64_t /*worker*/, int64_t task) {
     const Range tiles = all.piece(task * kTilesPerTask, kTilesPerTask);
     for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) adder.add_tile(tile);
   };
-  cpu::parallel_for(ceil_div(all.size(), kTilesPerTask), threads_for(out), add_tiles);
+  context.parallel_for(ceil_div(all.size(), kTilesPerTask), threads_for(context, out), add_tiles);
 }
 
 }  // namespace slantile::dist

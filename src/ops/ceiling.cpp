@@ -8,8 +8,7 @@
 #include "base/buffer.hpp"
 #include "base/fail.hpp"
 #include "base/math.hpp"
-#include "cpu/dispatch.hpp"
-#include "runtime/threads.hpp"
+#include "cpu/context.hpp"
 
 namespace slantile {
 namespace {
@@ -31,13 +30,14 @@ double measure_rate(double seconds, FunctionRef<double()> count) {
   if (!(seconds > 0 && seconds <= 60)) {
     fail_value("seconds is ", seconds, "; expected more than 0 and at most 60");
   }
-  const int64_t threads = cpu::thread_count();
+  const cpu::Context context = cpu::default_context();
+  const int64_t threads = context.threads;
   // A sleeping worker takes a while to wake, which is not what is measured here.
-  cpu::parallel_for(threads, threads, [](int64_t /*worker*/, int64_t /*index*/) {});
+  context.parallel_for(threads, threads, [](int64_t /*worker*/, int64_t /*index*/) {});
 
   std::atomic<int64_t> fmas{0};
   const Clock::time_point start = Clock::now();
-  cpu::parallel_for(threads, threads, [&](int64_t /*worker*/, int64_t /*index*/) {
+  context.parallel_for(threads, threads, [&](int64_t /*worker*/, int64_t /*index*/) {
     double own = count();
     while (seconds_since(start) < seconds) own += count();
     fmas += static_cast<int64_t>(own);
@@ -72,20 +72,22 @@ ReadProbe::ReadProbe(int64_t bytes) {
   bytes_ = round_up(bytes, kPieceBytes);
   memory_ = allocate(bytes_);
   auto* values = static_cast<float*>(memory_.get());
-  // Written by the workers, so that the pages are spread over their memory nodes.
-  cpu::parallel_for(bytes_ / kPieceBytes, cpu::thread_count(),
-                    [&](int64_t /*worker*/, int64_t piece) {
-                      std::fill_n(values + piece * kPieceValues, kPieceValues, 1.0F);
-                    });
+  const cpu::Context context = cpu::default_context();
+  // The workers write the values, so that the pages are spread over their memory nodes.
+  context.parallel_for(bytes_ / kPieceBytes, context.threads,
+                       [&](int64_t /*worker*/, int64_t piece) {
+                         std::fill_n(values + piece * kPieceValues, kPieceValues, 1.0F);
+                       });
 }
 
 double ReadProbe::measure() const {
-  const auto sum_streams = cpu::active_isa().kernels->ceiling.sum_streams;
+  const cpu::Context context = cpu::default_context();
+  const auto sum_streams = context.isa.kernels->ceiling.sum_streams;
   const auto* values = static_cast<const float*>(memory_.get());
   std::atomic<int64_t> ones{0};
   const Clock::time_point start = Clock::now();
-  cpu::parallel_for(
-      bytes_ / kPieceBytes, cpu::thread_count(), [&](int64_t /*worker*/, int64_t piece) {
+  context.parallel_for(
+      bytes_ / kPieceBytes, context.threads, [&](int64_t /*worker*/, int64_t piece) {
         ones += static_cast<int64_t>(
             sum_streams(values + piece * kPieceValues, kPieceValues / cpu::kReadStreams));
       });

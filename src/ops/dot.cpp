@@ -5,10 +5,9 @@
 #include <cstdlib>
 
 #include "base/math.hpp"
-#include "cpu/dispatch.hpp"
+#include "cpu/context.hpp"
 #include "ops/checks/products.hpp"
 #include "runtime/float_mode.hpp"
-#include "runtime/threads.hpp"
 
 namespace slantile {
 namespace {
@@ -23,14 +22,15 @@ constexpr int64_t kSpansPerDraw = 32;
 
 float dot(const ConstVector& x, const ConstVector& y) {
   ops::check_dot(x, y);
-  const auto kernel = cpu::active_isa().kernels->dot;
+  const cpu::Context context = cpu::default_context();
+  const auto kernel = context.isa.kernels->dot;
   const int64_t length =
       round_up(std::max<int64_t>(ceil_div(x.size, kMostSpans), 1), kShortestSpan);
   const int64_t spans = ceil_div(x.size, length);
-  const int64_t workers = std::clamp<int64_t>(x.size / length, 1, cpu::thread_count());
+  const int64_t workers = std::clamp<int64_t>(x.size / length, 1, context.threads);
   const int64_t draws = std::max(workers, spans / kSpansPerDraw / workers * workers);
   std::array<double, kMostSpans> sums;
-  cpu::parallel_for(draws, workers, [&](int64_t /*worker*/, int64_t draw) {
+  context.parallel_for(draws, workers, [&](int64_t /*worker*/, int64_t draw) {
     for (int64_t span = spans * draw / draws; span < spans * (draw + 1) / draws; ++span) {
       const Range part = Range{0, x.size}.piece(span * length, length);
       sums[static_cast<size_t>(span)] =

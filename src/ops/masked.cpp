@@ -4,12 +4,12 @@
 #include <cstring>
 
 #include "base/fail.hpp"
+#include "cpu/context.hpp"
 #include "cpu/gemm/bf16/operands.hpp"
 #include "format/floats.hpp"
 #include "ops/checks/lengths.hpp"
 #include "ops/checks/products.hpp"
 #include "ops/planning.hpp"
-#include "runtime/threads.hpp"
 #include "schedule/waves.hpp"
 
 namespace slantile::ops {
@@ -21,7 +21,7 @@ using AddRun =
 
 /// Walks the valid rows twice: to check and measure them before anything is written, then to
 /// multiply them.
-void multiply_runs(Operator op, const cpu::FloatOperands& operands,
+void multiply_runs(const cpu::Context& context, Operator op, const cpu::FloatOperands& operands,
                    const std::optional<Plan>& requested, FunctionRef<void(AddRun)> for_each_run) {
   int64_t runs = 0;
   int64_t rows = 0;
@@ -42,10 +42,9 @@ void multiply_runs(Operator op, const cpu::FloatOperands& operands,
   problem.batch = std::max<int64_t>(segments, 1);
   problem.m = ceil_div(rows, problem.batch);
 
-  const cpu::Isa& isa = cpu::active_isa();
-  const Plan plan = plan_for(problem, isa, requested);
+  const Plan plan = plan_for(problem, context, requested);
   const auto run = [&](std::span<Segment> wave) {
-    cpu::run_matmul_tiles(isa, operands, wave, plan);
+    cpu::run_matmul_tiles(context, operands, wave, plan);
   };
   Waves waves(runs, run);
   for_each_run([&](int64_t entry, Range valid, int64_t b_entry, int64_t cols, int64_t depth) {
@@ -96,12 +95,11 @@ class ValidParts {
   const MaskedOptions& options_;
 };
 
-void zero_invalid_parts(const Batch& out, const ValidParts& valid) {
+void zero_invalid_parts(const cpu::Context& context, const Batch& out, const ValidParts& valid) {
   constexpr int64_t kElementsPerThread = 1 << 16;
   const int64_t elements = out.size() * out.first().rows * out.first().cols;
-  const int64_t workers =
-      std::clamp<int64_t>(elements / kElementsPerThread, 1, cpu::thread_count());
-  cpu::parallel_for(out.size(), workers, [&](int64_t /*worker*/, int64_t entry) {
+  const int64_t workers = std::clamp<int64_t>(elements / kElementsPerThread, 1, context.threads);
+  context.parallel_for(out.size(), workers, [&](int64_t /*worker*/, int64_t entry) {
     const Matrix matrix = out[entry];
     int64_t done = 0;
     try {
@@ -123,8 +121,9 @@ void checked_masked_bmm(const ConstBatch& a, const ConstBatch& b, const Batch& o
   const int64_t entries = a.size();
   const bool shares_b = b.axes().empty();
   const ValidParts valid(a, b, options);
-  multiply_runs(Operator::masked_bmm, {a, b, out, {}, options.alpha, options.beta}, options.plan,
-                [&](AddRun add) {
+  const cpu::Context context = cpu::default_context();
+  multiply_runs(context, Operator::masked_bmm, {a, b, out, {}, options.alpha, options.beta},
+                options.plan, [&](AddRun add) {
                   for (int64_t entry = 0; entry < entries; ++entry) {
                     const int64_t cols = valid.cols(entry);
                     const int64_t depth = valid.depth(entry);
@@ -133,7 +132,7 @@ void checked_masked_bmm(const ConstBatch& a, const ConstBatch& b, const Batch& o
                     });
                   }
                 });
-  if (options.zero_invalid) zero_invalid_parts(out, valid);
+  if (options.zero_invalid) zero_invalid_parts(context, out, valid);
 }
 
 void checked_grouped_matmul(const ConstMatrix& a, const ConstBatch& b, const ConstVector& sizes,
@@ -144,18 +143,19 @@ void checked_grouped_matmul(const ConstMatrix& a, const ConstBatch& b, const Con
   const int64_t groups = b.size();
 
   int64_t end = 0;
-  multiply_runs(Operator::grouped_matmul, {all_a, b, all_out}, options.plan, [&](AddRun add) {
-    end = 0;
-    for (int64_t group = 0; group < groups; ++group) {
-      const int64_t begin = end;
-      end += length_at("group_sizes", sizes, group, a.rows);
-      if (end > a.rows) {
-        fail_value("group_sizes sums to ", end, " by group ", group, "; expected at most the ",
-                   a.rows, " rows of a");
-      }
-      add(0, {begin, end}, group, out.cols, a.cols);
-    }
-  });
+  multiply_runs(cpu::default_context(), Operator::grouped_matmul, {all_a, b, all_out}, options.plan,
+                [&](AddRun add) {
+                  end = 0;
+                  for (int64_t group = 0; group < groups; ++group) {
+                    const int64_t begin = end;
+                    end += length_at("group_sizes", sizes, group, a.rows);
+                    if (end > a.rows) {
+                      fail_value("group_sizes sums to ", end, " by group ", group,
+                                 "; expected at most the ", a.rows, " rows of a");
+                    }
+                    add(0, {begin, end}, group, out.cols, a.cols);
+                  }
+                });
   if (options.zero_invalid) write_zeros(out, {end, out.rows}, {0, out.cols});
 }
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/fail.hpp"
+#include "cpu/context.hpp"
 #include "cpu/gemm/bf16/operands.hpp"
 #include "cpu/gemm/planner.hpp"
 #include "format/floats.hpp"
@@ -32,12 +33,12 @@ void multiply(const ConstBatch& a, const ConstBatch& b, const Batch& out,
     problem.m *= std::exchange(problem.batch, 1);
   }
 
-  const cpu::Isa& isa = cpu::active_isa();
-  const Plan plan = plan_for(problem, isa, options.plan);
+  const cpu::Context context = cpu::default_context();
+  const Plan plan = plan_for(problem, context, options.plan);
   const cpu::FloatOperands operands{a,         b, out, options.bias, options.alpha, options.beta,
                                     transposed};
   const auto run = [&](std::span<Segment> segments) {
-    cpu::run_matmul_tiles(isa, operands, segments, plan);
+    cpu::run_matmul_tiles(context, operands, segments, plan);
   };
   Waves waves(entries, run);
   for (int64_t entry = 0; entry < entries; ++entry) {

@@ -5,10 +5,10 @@
 
 #include "base/buffer.hpp"
 #include "base/math.hpp"
+#include "cpu/context.hpp"
 #include "format/floats.hpp"
 #include "ops/checks/aliasing.hpp"
 #include "ops/checks/views.hpp"
-#include "runtime/threads.hpp"
 
 namespace slantile {
 namespace {
@@ -66,7 +66,7 @@ void copy_piece(const ConstMatrix& from, const Matrix& to) {
 }
 
 /// Square patches, in 16 x 16 pieces, use whole cache lines whichever way each matrix lies.
-void copy_matrix(const ConstMatrix& from, const Matrix& to) {
+void copy_matrix(const cpu::Context& context, const ConstMatrix& from, const Matrix& to) {
   constexpr int64_t kPatch = 256;
   const int64_t across = ceil_div(from.cols, kPatch);
   const auto copy = size_of(from.dtype) == 2 ? copy_piece<2> : copy_piece<4>;
@@ -85,7 +85,7 @@ void copy_matrix(const ConstMatrix& from, const Matrix& to) {
       }
     }
   };
-  cpu::parallel_for(ceil_div(from.rows, kPatch) * across, cpu::thread_count(), copy_patch);
+  context.parallel_for(ceil_div(from.rows, kPatch) * across, context.threads, copy_patch);
 }
 
 void zero_padding(const Matrix& nz) {
@@ -119,9 +119,9 @@ Matrix to_nz(const ConstMatrix& from, void* to) {
   ops::check_no_overlap(all, {{"x", from}});
   const Matrix nz = Matrix::nz(to, from.dtype, from.rows, from.cols);
   if (nz.empty()) return nz;
-  cpu::thread_count();  // reports a bad setting before anything is written
+  const cpu::Context context = cpu::default_context();
   zero_padding(nz);
-  copy_matrix(from, nz);
+  copy_matrix(context, from, nz);
   return nz;
 }
 
@@ -135,7 +135,7 @@ void from_nz(const ConstMatrix& from, const Matrix& to) {
     fail_value("out is ", ops::shape_of(to), "; expected ", ops::shape_of(from));
   }
   ops::check_no_overlap(to, {{"z", from}});
-  copy_matrix(from, to);
+  copy_matrix(cpu::default_context(), from, to);
 }
 
 PackedMatrix::PackedMatrix(const ConstMatrix& b) {

@@ -6,12 +6,10 @@
 
 #include "base/environment.hpp"
 #include "base/per_thread.hpp"
-#include "cpu/gemm/bf16/operands.hpp"
 #include "cpu/gemm/planner.hpp"
 #include "ops/checks/views.hpp"
 #include "ops/tuning_operands.hpp"
 #include "runtime/cpu_info.hpp"
-#include "runtime/threads.hpp"
 #include "tune/plan_cache.hpp"
 #include "tune/successive_halving.hpp"
 
@@ -28,9 +26,7 @@ struct Setting {
 
   bool operator==(const Setting&) const = default;
 
-  [[nodiscard]] cpu::KernelShape shape() const {
-    return cpu::matmul_kernel_shape(*isa, problem.dtype);
-  }
+  [[nodiscard]] cpu::KernelShape shape() const { return cpu::kernel_shape(*isa, problem); }
 };
 
 struct HashSetting {
@@ -39,7 +35,8 @@ struct HashSetting {
 
 Setting checked_setting(const Problem& problem) {
   check_problem(problem);
-  return {problem, &cpu::active_isa(), cpu::thread_count()};
+  const cpu::Context context = cpu::default_context();
+  return {problem, &context.isa, context.threads};
 }
 
 Plan checked_plan(Plan plan, const Setting& setting) {
@@ -158,8 +155,9 @@ Problem problem_like(Operator op, const ConstMatrix& a, const ConstMatrix& b) {
           .op = op};
 }
 
-Plan plan_for(const Problem& problem, const cpu::Isa& isa, const std::optional<Plan>& requested) {
-  const Setting setting{problem, &isa, cpu::thread_count()};
+Plan plan_for(const Problem& problem, const cpu::Context& context,
+              const std::optional<Plan>& requested) {
+  const Setting setting{problem, &context.isa, context.threads};
   if (requested) return checked_plan(*requested, setting);
 
   // Each thread remembers its plans, so a repeated call takes no lock and opens no file.

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "cpu/dispatch.hpp"
+#include "cpu/context.hpp"
 #include "slantile/plan.hpp"
 #include "slantile/view.hpp"
 
@@ -31,6 +31,7 @@ Layout layout_of(const ConstMatrix& matrix);
 Problem problem_like(Operator op, const ConstMatrix& a, const ConstMatrix& b);
 
 /// The plan for a call: the caller's, checked; else the tuned one; else the model's.
-Plan plan_for(const Problem& problem, const cpu::Isa& isa, const std::optional<Plan>& requested);
+Plan plan_for(const Problem& problem, const cpu::Context& context,
+              const std::optional<Plan>& requested);
 
 }  // namespace slantile::ops

@@ -2,11 +2,12 @@
 
 #include "base/buffer.hpp"
 #include "base/fail.hpp"
+#include "cpu/context.hpp"
 #include "cpu/flat_quant/flat_quant.hpp"
 #include "cpu/gemm/int/operands.hpp"
 #include "cpu/quantize/encoder.hpp"
 #include "ops/checks/quant.hpp"
-#include "runtime/threads.hpp"
+#include "ops/planning.hpp"
 
 namespace slantile {
 namespace {
@@ -16,7 +17,17 @@ void checked_quant_matmul(const ConstQuantized& x, const Weights& w, const Matri
                           const QuantMatmulOptions& options) {
   reporting_bad_alloc([&] {
     ops::check_quant_matmul(x, w, out, options);
-    cpu::quant_matmul(cpu::active_isa(), x, w, out, options.bias);
+    const Problem problem{
+        .m = x.rows(),
+        .k = x.cols,
+        .n = out.cols,
+        .b_layout = std::is_same_v<Weights, ConstQuantized> ? Layout::col : Layout::nz,
+        .op = Operator::quant_matmul,
+        .a_format = x.format,
+        .b_format = w.format};
+    const cpu::Context context = cpu::default_context();
+    cpu::quant_matmul(context, x, w, out, options.bias,
+                      ops::plan_for(problem, context, options.plan));
   });
 }
 
@@ -25,14 +36,14 @@ void checked_quant_matmul(const ConstQuantized& x, const Weights& w, const Matri
 void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options) {
   reporting_bad_alloc([&] {
     ops::check_quantize(x, out, options);
-    cpu::quantize(cpu::active_isa(), x, out, options);
+    cpu::quantize(cpu::default_context(), x, out, options);
   });
 }
 
 void dequantize(const ConstQuantized& q, const Matrix& out) {
   reporting_bad_alloc([&] {
     ops::check_dequantize(q, out);
-    cpu::dequantize(q, out);
+    cpu::dequantize(cpu::default_context(), q, out);
   });
 }
 
@@ -40,15 +51,15 @@ void flat_quant(const ConstBatch& x, const ConstMatrix& p1, const ConstMatrix& p
                 const Quantized& out, const FlatQuantOptions& options) {
   reporting_bad_alloc([&] {
     const FlatProblem problem = ops::check_flat_quant(x, p1, p2, out, options);
-    const cpu::Isa& isa = cpu::active_isa();
-    cpu::flat_quant(isa, {x, p1, p2, out, {options.clip_ratio, options.dst_max}}, problem,
-                    cpu::plan_flat(problem, isa, cpu::thread_count()));
+    const cpu::Context context = cpu::default_context();
+    cpu::flat_quant(context, {x, p1, p2, out, {options.clip_ratio, options.dst_max}}, problem,
+                    cpu::plan_flat(problem, context));
   });
 }
 
 FlatPlan flat_plan(const FlatProblem& problem) {
   ops::check_flat_problem(problem);
-  return cpu::plan_flat(problem, cpu::active_isa(), cpu::thread_count());
+  return cpu::plan_flat(problem, cpu::default_context());
 }
 
 PackedQuantizedView pack_into(const ConstQuantized& w, void* codes, void* scales) {
@@ -56,7 +67,7 @@ PackedQuantizedView pack_into(const ConstQuantized& w, void* codes, void* scales
   auto* to_scales = static_cast<std::byte*>(scales);
   reporting_bad_alloc([&] {
     ops::check_pack_into(w, codes, scales);
-    cpu::pack_weights(cpu::active_isa(), w, to_codes, to_scales);
+    cpu::pack_weights(cpu::default_context(), w, to_codes, to_scales);
   });
   return {w.format, w.rows(), w.cols, to_codes, to_scales};
 }

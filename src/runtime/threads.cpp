@@ -16,11 +16,10 @@
 #include <omp.h>
 #endif
 
-#include "base/buffer.hpp"
 #include "base/environment.hpp"
 #include "base/fail.hpp"
 #include "base/math.hpp"
-#include "base/per_thread.hpp"
+#include "runtime/context.hpp"
 #include "runtime/cpu_info.hpp"
 #include "runtime/float_mode.hpp"
 
@@ -89,10 +88,10 @@ bool loaded_in_forked_child() {
 std::atomic<bool> forked{loaded_in_forked_child()};
 [[maybe_unused]] const int fork_watch = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
-void run_workers(int64_t workers, Work work) {
+void run_workers(int64_t threads, int64_t workers, Work work) {
   if (forked) return run_on_new_threads(workers, work);
-  // Always the whole team: libgomp ends the threads that a smaller one leaves out.
-  const auto team = static_cast<int>(std::max(workers, thread_count()));
+  // The whole team always starts, because libgomp ends the threads that a smaller one leaves out.
+  const auto team = static_cast<int>(std::max(workers, threads));
 #pragma omp parallel num_threads(team)
   for (int64_t worker = omp_get_thread_num(); worker < workers; worker += omp_get_num_threads()) {
     work(worker);
@@ -101,7 +100,9 @@ void run_workers(int64_t workers, Work work) {
 
 #else
 
-void run_workers(int64_t workers, Work work) { run_on_new_threads(workers, work); }
+void run_workers(int64_t /*threads*/, int64_t workers, Work work) {
+  run_on_new_threads(workers, work);
+}
 
 #endif
 
@@ -120,7 +121,8 @@ void set_thread_count(int64_t count) {
   chosen_threads = count;
 }
 
-void parallel_for(int64_t count, int64_t workers, FunctionRef<void(int64_t, int64_t)> task) {
+void Context::parallel_for(int64_t count, int64_t workers,
+                           FunctionRef<void(int64_t, int64_t)> task) const {
   workers = std::clamp<int64_t>(count, 1, workers);
   // Each worker starts at its own number, so a repeated small job finds its data in its own cache.
   alignas(kCacheLine) std::atomic<int64_t> next{workers};
@@ -132,22 +134,7 @@ void parallel_for(int64_t count, int64_t workers, FunctionRef<void(int64_t, int6
     }
   };
   if (workers == 1) return work(0);
-  run_workers(workers, work);
-}
-
-Scratch::Scratch(int64_t workers, int64_t bytes_each) : stride_(round_up(bytes_each, 4096)) {
-  struct Kept {
-    Buffer buffer;
-    int64_t bytes = 0;
-  };
-  auto& [kept, kept_bytes] = per_thread<Kept>();
-  if (workers * stride_ > kept_bytes) {
-    kept.reset();
-    kept_bytes = 0;
-    kept = allocate(workers * stride_);
-    kept_bytes = workers * stride_;
-  }
-  memory_ = kept.get();
+  run_workers(threads, workers, work);
 }
 
 }  // namespace slantile::cpu

@@ -7,7 +7,6 @@
 
 #include "cpu/gemm/bf16/operands.hpp"
 #include "cpu/quantize/encoder.hpp"
-#include "runtime/threads.hpp"
 
 namespace slantile::cpu {
 namespace {
@@ -58,17 +57,18 @@ struct FlatLayout {
 
 class FlatRun {
  public:
-  FlatRun(const Isa& isa, const FlatOperands& operands, const FlatProblem& problem,
+  FlatRun(const Context& context, const FlatOperands& operands, const FlatProblem& problem,
           const FlatPlan& plan)
-      : gemm_(isa.kernels->gemm),
-        kernels_(*isa.encode),
-        pairs_(isa.pairs_for(operands.p1.dtype)),
+      : context_(context),
+        gemm_(context.isa.kernels->gemm),
+        kernels_(*context.isa.encode),
+        pairs_(context.isa.pairs_for(operands.p1.dtype)),
         operands_(operands),
         problem_(problem),
         plan_(plan),
         at_(problem, plan, pairs_),
         encoder_(kernels_, operands.out, operands.options),
-        scratch_(plan.threads, at_.bytes) {
+        scratch_(context.arena.take(plan.threads, at_.bytes)) {
     for (int64_t worker = 0; worker < plan.threads; ++worker) new (scratch_.of(worker)) WorkerState;
   }
 
@@ -85,25 +85,27 @@ class FlatRun {
         run_pass(worker, tokens.piece(token, pass));
       }
     };
-    parallel_for(ceil_div(problem_.tokens, per_draw), plan_.threads, run_draw);
+    context_.parallel_for(ceil_div(problem_.tokens, per_draw), plan_.threads, run_draw);
   }
 
   /// There are more workers than tokens. Whoever finishes a token's last part encodes it.
   void run_shared_tokens() const {
     const int64_t parts = plan_.threads_per_token;
     const int64_t strips = ceil_div(problem_.n, plan_.strip_cols);
-    parallel_for(problem_.tokens * parts, plan_.threads, [&](int64_t worker, int64_t index) {
-      const int64_t token = index / parts;
-      const int64_t part = index % parts;
-      float* z = memory(token) + at_.z;
-      load(worker, {token, token + 1});
-      for (int64_t strip = strips * part / parts; strip < strips * (part + 1) / parts; ++strip) {
-        const Range cols = strip_at(strip * plan_.strip_cols);
-        times_p2(worker, 1, cols);
-        p1_times(worker, 0, cols, z);
-      }
-      if (++state(token).parts_done == parts) encode(z, token);
-    });
+    context_.parallel_for(problem_.tokens * parts, plan_.threads,
+                          [&](int64_t worker, int64_t index) {
+                            const int64_t token = index / parts;
+                            const int64_t part = index % parts;
+                            float* z = memory(token) + at_.z;
+                            load(worker, {token, token + 1});
+                            for (int64_t strip = strips * part / parts;
+                                 strip < strips * (part + 1) / parts; ++strip) {
+                              const Range cols = strip_at(strip * plan_.strip_cols);
+                              times_p2(worker, 1, cols);
+                              p1_times(worker, 0, cols, z);
+                            }
+                            if (++state(token).parts_done == parts) encode(z, token);
+                          });
   }
 
  private:
@@ -208,6 +210,7 @@ class FlatRun {
               cols.size(), problem_.m, DType::f32, false});
   }
 
+  const Context& context_;
   const GemmKernels& gemm_;
   const EncodeKernels& kernels_;
   const PairKernels* pairs_;
@@ -228,10 +231,10 @@ int64_t flat_scratch_bytes(const FlatProblem& problem, const FlatPlan& plan,
   return FlatLayout(problem, plan, pairs).bytes;
 }
 
-void flat_quant(const Isa& isa, const FlatOperands& operands, const FlatProblem& problem,
+void flat_quant(const Context& context, const FlatOperands& operands, const FlatProblem& problem,
                 const FlatPlan& plan) {
   if (problem.tokens == 0) return;
-  const FlatRun run(isa, operands, problem, plan);
+  const FlatRun run(context, operands, problem, plan);
   plan.threads_per_token > 1 ? run.run_shared_tokens() : run.run_whole_tokens();
 }
 

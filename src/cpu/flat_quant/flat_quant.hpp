@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "cpu/dispatch.hpp"
+#include "runtime/context.hpp"
 #include "slantile/quant.hpp"
 
 namespace slantile::cpu {
@@ -20,14 +21,14 @@ struct FlatOperands {
   QuantizeOptions options;
 };
 
-FlatPlan plan_flat(const FlatProblem& problem, const Isa& isa, int64_t threads);
+FlatPlan plan_flat(const FlatProblem& problem, const Context& context);
 
 /// `pairs` is null for products by FMA.
 int64_t flat_scratch_bytes(const FlatProblem& problem, const FlatPlan& plan,
                            const PairKernels* pairs = nullptr);
 
 /// The arguments have been checked.
-void flat_quant(const Isa& isa, const FlatOperands& operands, const FlatProblem& problem,
+void flat_quant(const Context& context, const FlatOperands& operands, const FlatProblem& problem,
                 const FlatPlan& plan);
 
 }  // namespace slantile::cpu

@@ -19,14 +19,15 @@ constexpr int64_t kRowsPerPass = 48;
 
 }  // namespace
 
-FlatPlan plan_flat(const FlatProblem& problem, const Isa& isa, int64_t threads) {
+FlatPlan plan_flat(const FlatProblem& problem, const Context& context) {
   const int64_t m = problem.m;
   const int64_t n = problem.n;
   const int64_t tokens = std::max<int64_t>(problem.tokens, 1);
   const int64_t each = m * n * (m + (problem.has_p2 ? n : 0) + kValueCost) + kTokenCost;
   const double worth =
       static_cast<double>(tokens) * static_cast<double>(each) / kLeastWorkPerThread;
-  threads = static_cast<int64_t>(std::clamp(worth, 1.0, static_cast<double>(threads)));
+  const auto threads =
+      static_cast<int64_t>(std::clamp(worth, 1.0, static_cast<double>(context.threads)));
 
   FlatPlan plan{.strip_cols = n};
   const int64_t whole_bytes = flat_scratch_bytes(problem, plan);
@@ -45,7 +46,7 @@ FlatPlan plan_flat(const FlatProblem& problem, const Isa& isa, int64_t threads) 
     // Each thread of a token takes as many strips, and a strip is at most one register tile wide.
     plan.threads_per_token = std::max<int64_t>(parts, 1);
     const int64_t share = round_up(ceil_div(n, plan.threads_per_token), kBlockWidth);
-    plan.strip_cols = std::min({share, isa.encode->panel_cols, n});
+    plan.strip_cols = std::min({share, context.isa.encode->panel_cols, n});
     plan.threads_per_token = std::min(plan.threads_per_token, ceil_div(n, plan.strip_cols));
   } else if (plan.strategy != FlatStrategy::resident) {
     plan.tokens_per_pass =
@@ -53,8 +54,8 @@ FlatPlan plan_flat(const FlatProblem& problem, const Isa& isa, int64_t threads) 
   }
   plan.threads = std::min(threads, ceil_div(tokens, plan.tokens_per_pass) * plan.threads_per_token);
   // The problem has no type, so this is the most that any needs.
-  plan.scratch_bytes =
-      std::max(flat_scratch_bytes(problem, plan), flat_scratch_bytes(problem, plan, isa.pairs));
+  plan.scratch_bytes = std::max(flat_scratch_bytes(problem, plan),
+                                flat_scratch_bytes(problem, plan, context.isa.pairs));
   return plan;
 }
 

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "cpu/gemm/prefetch_list.hpp"
-#include "runtime/threads.hpp"
 #include "schedule/tail.hpp"
 
 namespace slantile::cpu {
@@ -20,7 +19,7 @@ struct Workspace {
   Workspace(const Plan& plan, const KernelShape& shape)
       : block_m(std::min(plan.block_m, plan.tile_m)),
         block_n(round_up(std::min(plan.block_n, plan.tile_n), shape.panel_cols)),
-        blocks_of_k(ceil_div(plan.block_k, shape.block_depth)) {
+        blocks_of_k(ceil_div(plan.block_k, shape.block_depth * shape.k_unit)) {
     const int64_t tile_n = round_up(plan.tile_n, block_n);
     a_bytes = round_up(block_m * blocks_of_k * shape.a_row_bytes, kCacheLine);
     // Packed `b` is kept only if a further block of rows will use it.
@@ -204,13 +203,14 @@ int64_t scratch_bytes(const Plan& plan, const KernelShape& shape) {
   return Workspace(plan, shape).bytes();
 }
 
-void run_tiles(const Product& product, std::span<Segment> segments, const Plan& plan) {
+void run_tiles(const Context& context, const Product& product, std::span<Segment> segments,
+               const Plan& plan) {
   const KernelShape shape = product.shape();
   const Workspace space(plan, shape);
   const Schedule schedule(segments, plan);
-  const Scratch scratch(plan.threads, space.bytes());
+  const Scratch scratch = context.arena.take(plan.threads, space.bytes());
   const Tail tail(schedule, plan.threads, shape.tile_rows, kStreamCols);
-  parallel_for(tail.size(), plan.threads, [&](int64_t worker, int64_t turn) {
+  context.parallel_for(tail.size(), plan.threads, [&](int64_t worker, int64_t turn) {
     const Tile tile = tail.at(turn);
     if (tile.rows.empty()) return;
     TileRun(product, shape, space, scratch.of(worker), tile).run(plan.kernel == Kernel::stream);

@@ -9,6 +9,7 @@
 
 #include "base/math.hpp"
 #include "cpu/gemm/kernels.hpp"
+#include "runtime/context.hpp"
 #include "schedule/segment.hpp"
 #include "slantile/plan.hpp"
 
@@ -25,6 +26,7 @@ struct KernelShape {
   int64_t a_row_bytes;  ///< of one packed row, for one block of K
   int64_t b_col_bytes;  ///< of one packed column, for one block of K
   double speedup = 1;   ///< steps of K that a vector of sums takes in the time of one FMA
+  int64_t k_unit = 1;   ///< values in one step of K
 };
 
 /// Where a part of `b` starts in the whole.
@@ -63,6 +65,7 @@ int64_t scratch_bytes(const Plan& plan, const KernelShape& shape);
 
 /// Computes every tile of the segments. It throws, if at all, before it writes; a second call with
 /// the same plan does not throw.
-void run_tiles(const Product& product, std::span<Segment> segments, const Plan& plan);
+void run_tiles(const Context& context, const Product& product, std::span<Segment> segments,
+               const Plan& plan);
 
 }  // namespace slantile::cpu

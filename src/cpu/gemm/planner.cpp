@@ -5,6 +5,8 @@
 #include <cmath>
 #include <limits>
 
+#include "cpu/gemm/bf16/operands.hpp"
+#include "cpu/gemm/int/operands.hpp"
 #include "runtime/cpu_info.hpp"
 #include "schedule/tail.hpp"
 
@@ -103,7 +105,7 @@ class Planner {
       add_changed(&Plan::block_n, std::min(round_up(block_n, shape_.panel_cols), base.tile_n));
     }
     add_changed(&Plan::block_k, std::min(base.block_k * 2, full_depth()));
-    add_changed(&Plan::block_k, share(base.block_k, 2, shape_.block_depth));
+    add_changed(&Plan::block_k, share(base.block_k, 2, kc()));
     add_changed(&Plan::block_m, std::min(share(base.block_m, 2, shape_.tile_rows), base.tile_m));
     add_changed(&Plan::block_m, std::min(base.block_m * 2, base.tile_m));
     add_changed(&Plan::kernel, Kernel::tiled);
@@ -137,7 +139,8 @@ class Planner {
   }
 
  private:
-  [[nodiscard]] int64_t full_depth() const { return round_up(problem_.k, shape_.block_depth); }
+  [[nodiscard]] int64_t kc() const { return shape_.block_depth * shape_.k_unit; }
+  [[nodiscard]] int64_t full_depth() const { return round_up(problem_.k, kc()); }
 
   /// The most rows that a tile may need.
   [[nodiscard]] int64_t tallest() const {
@@ -165,7 +168,7 @@ class Planner {
     const double row_start = rows <= shape_.stream_rows ? kStreamRowStartCost : kRowStartCost;
     const double each_k = height * width / lanes + kPackCost * (height + width) +
                           (problem_.b_layout == Layout::row ? row_start : 0.0);
-    return kTileCost + each_k * static_cast<double>(problem_.k);
+    return kTileCost + each_k * static_cast<double>(ceil_div(problem_.k, shape_.k_unit));
   }
 
   [[nodiscard]] double total_cost() const {
@@ -236,9 +239,8 @@ class Planner {
     const int64_t blocks = ceil_div(plan.tile_m, room + room / 8);
     plan.block_m = std::min(share(plan.tile_m, blocks, shape_.tile_rows), plan.tile_m);
     const bool by_rows = problem_.b_layout == Layout::row;
-    const int64_t deepest =
-        (by_rows ? 1 : std::max<int64_t>(room / plan.block_m, 1)) * shape_.block_depth;
-    plan.block_k = share(problem_.k, ceil_div(problem_.k, deepest), shape_.block_depth);
+    const int64_t deepest = (by_rows ? 1 : std::max<int64_t>(room / plan.block_m, 1)) * kc();
+    plan.block_k = share(problem_.k, ceil_div(problem_.k, deepest), kc());
 
     // One panel at a time stays in L1, but rows of `b` and of `out` need whole cache lines.
     const int64_t block_n =
@@ -246,7 +248,7 @@ class Planner {
     plan.block_n = std::min(block_n, plan.tile_n);
 
     // Tiles that run together share their operands through L3, which a square of them does best.
-    const int64_t edge_bytes = (plan.tile_m + plan.tile_n) * plan.block_k * 4;
+    const int64_t edge_bytes = (plan.tile_m + plan.tile_n) * plan.block_k / shape_.k_unit * 4;
     const auto side = std::bit_floor(static_cast<uint64_t>(std::sqrt(plan.threads)));
     plan.order = TileOrder::panel;
     plan.group = std::clamp<int64_t>(machine().l3_bytes / edge_bytes, 2,
@@ -261,6 +263,11 @@ class Planner {
 };
 
 }  // namespace
+
+KernelShape kernel_shape(const Isa& isa, const Problem& problem) {
+  return problem.op == Operator::quant_matmul ? quant_kernel_shape(*isa.quant)
+                                              : matmul_kernel_shape(isa, problem.dtype);
+}
 
 bool is_ragged(const Problem& problem) {
   return problem.op != Operator::matmul && problem.batch > 1;

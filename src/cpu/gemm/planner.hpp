@@ -9,6 +9,8 @@
 
 namespace slantile::cpu {
 
+KernelShape kernel_shape(const Isa& isa, const Problem& problem);
+
 /// Entries differ in height, and `m` is only their mean.
 bool is_ragged(const Problem& problem);
 

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "format/codes.hpp"
-#include "runtime/threads.hpp"
 
 namespace slantile::cpu {
 namespace {
@@ -30,24 +29,25 @@ void write_bytes(const std::byte* from, const Matrix& to, int64_t row, int64_t c
 /// Calls `body(worker, row)` for each row, on as many threads as the work is worth.
 class RowLoop {
  public:
-  RowLoop(int64_t rows, int64_t cols)
-      : rows_(rows), rows_per_draw_(ceil_div(kPiece, cols + kEncodeGroup)) {}
+  RowLoop(const Context& context, int64_t rows, int64_t cols)
+      : context_(context), rows_(rows), rows_per_draw_(ceil_div(kPiece, cols + kEncodeGroup)) {}
 
   [[nodiscard]] int64_t workers() const { return workers_; }
 
   template <class Body>
   void run(const Body& body) const {
-    parallel_for(draws_, workers_, [&](int64_t worker, int64_t draw) {
+    context_.parallel_for(draws_, workers_, [&](int64_t worker, int64_t draw) {
       const Range rows = Range{0, rows_}.piece(draw * rows_per_draw_, rows_per_draw_);
       for (int64_t row = rows.begin; row < rows.end; ++row) body(worker, row);
     });
   }
 
  private:
+  const Context& context_;
   int64_t rows_;
   int64_t rows_per_draw_;
   int64_t draws_ = ceil_div(rows_, rows_per_draw_);
-  int64_t workers_ = std::clamp<int64_t>(draws_, 1, thread_count());
+  int64_t workers_ = std::clamp<int64_t>(draws_, 1, context_.threads);
 };
 
 /// `cols` of a row of 4-bit codes, from an even column on.
@@ -116,19 +116,19 @@ void Encoder::encode(float* space, int64_t row, Range cols, uint32_t row_peak) c
               code_cols(format, cols.size()));
 }
 
-void quantize(const Isa& isa, const ConstMatrix& x, const Quantized& out,
+void quantize(const Context& context, const ConstMatrix& x, const Quantized& out,
               const QuantizeOptions& options) {
   if (out.scales.empty()) return;
-  const Encoder encoder(*isa.encode, out, options);
-  const RowLoop loop(x.rows, x.cols);
-  const Scratch scratch(loop.workers(),
-                        Encoder::space_bytes(std::clamp<int64_t>(x.cols, 1, kPiece)));
+  const Encoder encoder(*context.isa.encode, out, options);
+  const RowLoop loop(context, x.rows, x.cols);
+  const Scratch scratch = context.arena.take(
+      loop.workers(), Encoder::space_bytes(std::clamp<int64_t>(x.cols, 1, kPiece)));
   const Range all{0, x.cols};
   loop.run([&](int64_t worker, int64_t row) {
     auto* space = reinterpret_cast<float*>(scratch.of(worker));
     const auto load = [&](int64_t col) {
       const Range cols = all.piece(col, kPiece);
-      widen_rows(isa.kernels->gemm, x.block(row, col, 1, cols.size()), space, 0);
+      widen_rows(context.isa.kernels->gemm, x.block(row, col, 1, cols.size()), space, 0);
       return cols;
     };
     if (x.cols <= kPiece) {
@@ -143,9 +143,11 @@ void quantize(const Isa& isa, const ConstMatrix& x, const Quantized& out,
   });
 }
 
-void dequantize(const ConstQuantized& q, const Matrix& out) {
+void dequantize(const Context& context, const ConstQuantized& q, const Matrix& out) {
   if (out.empty()) return;
-  RowLoop(q.rows(), q.cols).run([&](int64_t /*worker*/, int64_t row) { decode_row(q, out, row); });
+  RowLoop(context, q.rows(), q.cols).run([&](int64_t /*worker*/, int64_t row) {
+    decode_row(q, out, row);
+  });
 }
 
 }  // namespace slantile::cpu

@@ -6,6 +6,7 @@
 
 #include "base/math.hpp"
 #include "cpu/dispatch.hpp"
+#include "runtime/context.hpp"
 #include "slantile/quant.hpp"
 
 namespace slantile::cpu {
@@ -44,8 +45,8 @@ class Encoder {
 };
 
 // The arguments have been checked.
-void quantize(const Isa& isa, const ConstMatrix& x, const Quantized& out,
+void quantize(const Context& context, const ConstMatrix& x, const Quantized& out,
               const QuantizeOptions& options);
-void dequantize(const ConstQuantized& q, const Matrix& out);
+void dequantize(const Context& context, const ConstQuantized& q, const Matrix& out);
 
 }  // namespace slantile::cpu

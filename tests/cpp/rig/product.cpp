@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cpu/context.hpp"
 #include "rig/cases.hpp"
-#include "runtime/threads.hpp"
 #include "slantile/matmul.hpp"
 #include "slantile/runtime.hpp"
 
@@ -113,7 +113,8 @@ Product random_product(Random& random, int64_t most_m, int64_t most_k, int64_t m
 
 void poison_scratch() {
   constexpr int64_t kBytes = 8 << 20;
-  std::memset(cpu::Scratch(1, kBytes).of(0), static_cast<int>(kPoison), kBytes);
+  std::memset(cpu::default_context().arena.take(1, kBytes).of(0), static_cast<int>(kPoison),
+              kBytes);
 }
 
 Plan plan_with(Kernel kernel) {

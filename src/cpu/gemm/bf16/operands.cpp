@@ -95,12 +95,13 @@ KernelShape matmul_kernel_shape(const Isa& isa, DType a_type) {
   return pairs != nullptr ? pair_kernel_shape(*pairs) : float_kernel_shape(isa.kernels->gemm);
 }
 
-void run_matmul_tiles(const Isa& isa, const FloatOperands& operands, std::span<Segment> segments,
-                      const Plan& plan) {
+void run_matmul_tiles(const Context& context, const FloatOperands& operands,
+                      std::span<Segment> segments, const Plan& plan) {
+  const Isa& isa = context.isa;
   if (isa.pairs_for(operands.a.first().dtype) != nullptr) {
-    return run_tiles(PairProduct(isa, operands), segments, plan);
+    return run_tiles(context, PairProduct(isa, operands), segments, plan);
   }
-  run_tiles(FloatProduct(isa.kernels->gemm, operands), segments, plan);
+  run_tiles(context, FloatProduct(isa.kernels->gemm, operands), segments, plan);
 }
 
 }  // namespace slantile::cpu

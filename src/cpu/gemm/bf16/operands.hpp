@@ -15,7 +15,7 @@ void pad_pair_rows(const PairKernels& kernels, int64_t rows, int64_t cols, const
 
 // These two choose between FMAs and native bf16, by the type of `a`.
 KernelShape matmul_kernel_shape(const Isa& isa, DType a_type);
-void run_matmul_tiles(const Isa& isa, const FloatOperands& operands, std::span<Segment> segments,
-                      const Plan& plan);
+void run_matmul_tiles(const Context& context, const FloatOperands& operands,
+                      std::span<Segment> segments, const Plan& plan);
 
 }  // namespace slantile::cpu

@@ -5,10 +5,8 @@
 #include <cstring>
 
 #include "cpu/gemm/gemm.hpp"
-#include "cpu/gemm/planner.hpp"
 #include "cpu/quantize/encoder.hpp"
 #include "format/floats.hpp"
-#include "runtime/threads.hpp"
 
 namespace slantile::cpu {
 namespace {
@@ -95,10 +93,7 @@ class CodeProduct final : public Product {
         out_(out),
         bias_(bias) {}
 
-  [[nodiscard]] KernelShape shape() const override {
-    return {table_.tile_rows, table_.panel_cols, table_.stream_rows, kCodeBlock,
-            sizeof(CodeRow),  kCodeColBytes,     table_.speedup};
-  }
+  [[nodiscard]] KernelShape shape() const override { return quant_kernel_shape(table_); }
 
   [[nodiscard]] ConstMatrix b_of(const Segment& /*segment*/) const override { return w_.words; }
 
@@ -198,23 +193,23 @@ class CodeProduct final : public Product {
   const std::optional<ConstVector>& bias_;
 };
 
-void run(const Isa& isa, const ConstQuantized& x, const Weights& w, const Matrix& out,
-         const std::optional<ConstVector>& bias) {
+void run(const Context& context, const ConstQuantized& x, const Weights& w, const Matrix& out,
+         const std::optional<ConstVector>& bias, const Plan& plan) {
   if (out.empty()) return;
-  const CodeProduct product(isa, x, w, out, bias);
+  const CodeProduct product(context.isa, x, w, out, bias);
   Segment segment{.rows = out.rows, .cols = out.cols, .depth = w.words.rows};
-  // To the planner this is a masked batch of one entry: a plain product that is never transposed.
-  const Problem problem{.m = segment.rows,
-                        .k = segment.depth,
-                        .n = segment.cols,
-                        .b_layout = w.plain != nullptr ? Layout::col : Layout::nz,
-                        .op = Operator::masked_bmm};
-  run_tiles(product, {&segment, 1}, model_plan(problem, product.shape(), thread_count()));
+  run_tiles(context, product, {&segment, 1}, plan);
 }
 
 }  // namespace
 
-void pack_weights(const Isa& isa, const ConstQuantized& w, std::byte* codes, std::byte* scales) {
+KernelShape quant_kernel_shape(const QuantKernels& table) {
+  return {table.tile_rows, table.panel_cols, table.stream_rows, kCodeBlock,
+          sizeof(CodeRow), kCodeColBytes,    table.speedup,     kWordValues};
+}
+
+void pack_weights(const Context& context, const ConstQuantized& w, std::byte* codes,
+                  std::byte* scales) {
   const Range all{0, words_of(w.cols)};
   const bool is_mx = w.format == QuantFormat::mxfp4;
   if (is_mx && all.empty()) return;
@@ -222,7 +217,7 @@ void pack_weights(const Isa& isa, const ConstQuantized& w, std::byte* codes, std
     const int64_t first_row = strip * kBlockWidth;
     for (int64_t word = 0; word < all.end; word += kCodeBlock) {
       const Range words = all.piece(word, kCodeBlock);
-      const StripBlock block(isa.kernels->gemm, w, first_row, words);
+      const StripBlock block(context.isa.kernels->gemm, w, first_row, words);
       const int64_t line = strip * all.end + word;
       std::copy_n(block.view().codes, words.size() * kLineBytes, codes + line * kLineBytes);
       if (!is_mx) continue;
@@ -234,25 +229,25 @@ void pack_weights(const Isa& isa, const ConstQuantized& w, std::byte* codes, std
             row < w.rows() ? read(F32{}, w.scales.at(row, 0)) : 0);
     }
   };
-  parallel_for(ceil_div(w.rows(), kBlockWidth), thread_count(), pack_strip);
+  context.parallel_for(ceil_div(w.rows(), kBlockWidth), context.threads, pack_strip);
 }
 
-void quant_matmul(const Isa& isa, const ConstQuantized& x, const ConstQuantized& w,
-                  const Matrix& out, const std::optional<ConstVector>& bias) {
+void quant_matmul(const Context& context, const ConstQuantized& x, const ConstQuantized& w,
+                  const Matrix& out, const std::optional<ConstVector>& bias, const Plan& plan) {
   const ConstMatrix words{
       w.codes.data,      DType::u32, words_of(w.cols), w.rows(), kWordBytes * w.codes.col_stride,
       w.codes.row_stride};
-  run(isa, x, {words, w.scales.transposed(), &w, {}}, out, bias);
+  run(context, x, {words, w.scales.transposed(), &w, {}}, out, bias, plan);
 }
 
-void quant_matmul(const Isa& isa, const ConstQuantized& x, const PackedQuantizedView& w,
-                  const Matrix& out, const std::optional<ConstVector>& bias) {
+void quant_matmul(const Context& context, const ConstQuantized& x, const PackedQuantizedView& w,
+                  const Matrix& out, const std::optional<ConstVector>& bias, const Plan& plan) {
   const int64_t depth = words_of(w.cols);
   const Strips strips{w.codes, depth * kLineBytes, w.scales, depth / kMxWords * kBlockWidth};
   const ConstMatrix words{w.codes,    DType::u32, depth,         w.rows,
                           kLineBytes, kWordBytes, Blocked::cols, strips.code_stride};
-  run(isa, x, {words, ConstMatrix::row_major(w.scales, DType::f32, 1, w.rows), nullptr, strips},
-      out, bias);
+  run(context, x, {words, ConstMatrix::row_major(w.scales, DType::f32, 1, w.rows), nullptr, strips},
+      out, bias, plan);
 }
 
 }  // namespace slantile::cpu

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/buffer.hpp"
+
+namespace slantile::cpu {
+
+/// Equal parts of an arena, one for each worker of a call.
+class Scratch {
+ public:
+  Scratch(std::byte* memory, int64_t stride) : memory_(memory), stride_(stride) {}
+
+  /// The worker's part, aligned to a cache line.
+  [[nodiscard]] std::byte* of(int64_t worker) const { return memory_ + worker * stride_; }
+
+ private:
+  std::byte* memory_;
+  int64_t stride_;
+};
+
+/// Working memory that grows to the largest call and is kept for the next, so that a repeated call
+/// allocates nothing. An arena serves one call at a time.
+class Arena {
+ public:
+  /// Ends the life of the last Scratch. Operators call this before they write any output, so that
+  /// a lack of memory leaves nothing half written.
+  Scratch take(int64_t workers, int64_t bytes_each);
+
+ private:
+  Buffer buffer_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace slantile::cpu
