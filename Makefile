@@ -85,7 +85,7 @@ werror := $(if $(filter true,$(CI)),ON,OFF)
 packaging := TMPDIR="$(CURDIR)/build/tmp" SKBUILD_BUILD_DIR=build/wheel \
   CXX="$${CXX:-c++}" SKBUILD_CMAKE_DEFINE=SLANTILE_WERROR=$(werror)
 packaged := pyproject.toml CMakeLists.txt README.md \
-  $(shell find cmake include src python -type f -not -name '*.pyc' -not -name '*.so')
+  $(shell find cmake include src python third_party -type f -not -name '*.pyi' -not -name '*.pyc' -not -name '*.so')
 
 dist: build/dist/built
 build/dist/built: $(packaged)
@@ -306,7 +306,7 @@ code := $(shell find $(wildcard include src python tests bench examples) \
 lint-format:
 	$(call with,clang-format,@clang-format --dry-run --Werror $(code))
 
-lint-python: $(packages)
+lint-python: release $(packages)
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy

@@ -6,14 +6,23 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB_RECURSE bindings CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${bindings})
 target_include_directories(_core PRIVATE bindings)
+target_include_directories(_core SYSTEM PRIVATE ${PROJECT_SOURCE_DIR}/third_party)
 target_link_libraries(_core PRIVATE slantile Python::NumPy)
 target_compile_definitions(_core PRIVATE SLANTILE_PACKAGE_VERSION="${PROJECT_VERSION}")
 # Export nothing of the static library, so that it cannot stand in for another package's symbols.
 slantile_exports(_core bindings/module.map)
 
+# A wheel takes the built files from the build folder. Any other build puts them beside the package's
+# sources, where the tests and mypy find them.
 if(SKBUILD)
+  set(output_dir ${CMAKE_CURRENT_BINARY_DIR})
   install(TARGETS _core slantile_blas LIBRARY DESTINATION slantile COMPONENT python)
+  install(FILES ${output_dir}/_core.pyi DESTINATION slantile COMPONENT python)
 else()
-  set_target_properties(_core slantile_blas PROPERTIES
-    LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/slantile")
+  set(output_dir ${CMAKE_CURRENT_SOURCE_DIR}/slantile)
+  set_target_properties(_core slantile_blas PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${output_dir})
 endif()
+
+nanobind_add_stub(_core_stub MODULE _core OUTPUT ${output_dir}/_core.pyi
+  PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/bindings/stub_patterns.txt
+  PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)

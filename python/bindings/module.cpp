@@ -24,7 +24,7 @@ void translate_error(const std::exception_ptr& exception, void* /*payload*/) {
   }
 }
 
-nb::dict describe_runtime() {
+nb::typed<nb::dict, nb::str, nb::any> describe_runtime() {
   const Info now = info();
   nb::dict fields;
   fields["version"] = now.version;

@@ -6,6 +6,7 @@
 
 #include <optional>
 
+#include "annotated.hpp"
 #include "slantile/plan.hpp"
 
 namespace slantile::python {

@@ -1,214 +1,203 @@
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias, overload
+from typing import Any, overload
 
-import numpy as np
-from numpy.typing import NDArray
+import numpy
+import numpy.typing
+import slantile._plan
+import slantile._quant
 
-from slantile._plan import Plan, Trial
-from slantile._quant import FlatPlan, PackedQuantized, Quantized
-
-# NumPy's, torch's, or any other with DLPack. No one protocol describes them all.
-_Array: TypeAlias = Any
-# A name such as "bfloat16" or "bf16", or a NumPy or torch type.
-_DType: TypeAlias = object
 
 __version__: str
-has_cuda: bool
+
+has_cuda: bool = ...
+
+def info() -> dict[str, Any]:
+    """
+    The version, processor, instruction sets, thread count and cache sizes.
+    """
+
+def get_num_threads() -> int:
+    """How many threads a call may use."""
+
+def set_num_threads(count: int) -> None:
+    """Set the thread count for all calling threads. It changes no result."""
+
+def set_isa(name: str) -> None:
+    """Cap the instruction set, as SLANTILE_ISA does."""
 
 class NzMatrix:
-    def __init__(self, data: _Array, shape: tuple[int, int]) -> None: ...
-    @property
-    def data(self) -> _Array: ...
+    """A matrix stored in blocks of 16 columns."""
+
+    def __init__(self, data: Any, shape: tuple[int, int]) -> None:
+        """
+        Wrap `data` [ceil(C / 16), roundup(R, 16), 16] as an R x C matrix, without a copy.
+        """
+
     @property
     def shape(self) -> tuple[int, int]: ...
+
     @property
     def dtype(self) -> str: ...
+
+    def __repr__(self) -> str: ...
+
+    @property
+    def data(self) -> Any: ...
+
     @property
     def transposed(self) -> bool: ...
+
     @property
     def T(self) -> NzMatrix: ...
 
+    def __reduce__(self) -> tuple[Any, Any]: ...
+
+def to_nz(x: object) -> NzMatrix:
+    """A copy of a matrix in the NZ layout, padded with zeros."""
+
+def from_nz(z: object) -> Any:
+    """A row-major copy of an NzMatrix or a PackedMatrix."""
+
 class PackedMatrix:
+    """Weights laid out by `pack`."""
+
     @property
     def shape(self) -> tuple[int, int]: ...
+
     @property
     def dtype(self) -> str: ...
 
+    def __repr__(self) -> str: ...
+
+    def __getstate__(self) -> Any: ...
+
+    def __setstate__(self, arg: object, /) -> None: ...
+
+def pack(b: object) -> Any:
+    """
+    A copy of `b` [K, N] laid out for repeated use, accepted wherever `b` is.
+
+    A stack [G, K, N] gives a list of G, and a Quantized gives a PackedQuantized.
+    """
+
+def measure_int8_rate(seconds: float) -> float:
+    """
+    Operations a second of 8-bit dot products in registers, on all threads.
+    """
+
+def measure_bf16_rate(seconds: float) -> float:
+    """
+    FLOP/s of bfloat16 products in registers: native ones if they are in use.
+    """
+
+def measure_fma_rate(seconds: float) -> float:
+    """FLOP/s of float32 FMAs that touch only registers, on all threads."""
+
 class ReadProbe:
+    """A buffer that should be far larger than the caches."""
+
     def __init__(self, size: int) -> None: ...
-    def measure(self) -> float: ...
 
-def measure_int8_rate(seconds: float) -> float: ...
-def measure_bf16_rate(seconds: float) -> float: ...
-def measure_fma_rate(seconds: float) -> float: ...
-def matmul(
-    a: _Array,
-    b: _Array,
-    *,
-    bias: _Array | None = None,
-    alpha: float = 1.0,
-    beta: float = 0.0,
-    out: _Array | None = None,
-    out_dtype: _DType = None,
-    plan: Plan | None = None,
-) -> _Array: ...
-def linear(x: _Array, weight: _Array, bias: _Array | None, transposed: bool) -> _Array: ...
-def dot(x: _Array, y: _Array) -> Any: ...  # a float, or on CUDA a tensor
-def masked_bmm(
-    a: _Array,
-    b: _Array,
-    *,
-    mask: _Array | None = None,
-    lengths: _Array | None = None,
-    n_lengths: _Array | None = None,
-    k_lengths: _Array | None = None,
-    alpha: float = 1.0,
-    beta: float = 0.0,
-    out: _Array | None = None,
-    out_dtype: _DType = None,
-    plan: Plan | None = None,
-) -> _Array: ...
-def grouped_matmul(
-    a: _Array,
-    b: _Array,
-    group_sizes: _Array,
-    *,
-    out: _Array | None = None,
-    out_dtype: _DType = None,
-    plan: Plan | None = None,
-) -> _Array: ...
-def flat_quant(
-    x: _Array,
-    p1: _Array,
-    p2: _Array | None = None,
-    *,
-    format: str = "int4",
-    clip_ratio: float = 1.0,
-    dst_max: float = 0.0,
-    strategy: str | None = None,
-) -> Quantized: ...
-def quantize(
-    x: _Array, format: str = "int4", *, clip_ratio: float = 1.0, dst_max: float = 0.0
-) -> Quantized: ...
-def dequantize(q: Quantized) -> _Array: ...
-def quant_matmul(
-    xq: Quantized,
-    wq: Quantized | PackedQuantized,
-    *,
-    bias: _Array | None = None,
-    out: _Array | None = None,
-    out_dtype: _DType = None,
-) -> _Array: ...
-def pack(b: _Array) -> Any: ...
-def to_nz(x: _Array) -> NzMatrix: ...
-def from_nz(z: NzMatrix | PackedMatrix) -> _Array: ...
-def tile_order(
-    rows: int, cols: int, order: str = "diagonal", group: int = 8
-) -> NDArray[np.int64]: ...
-@overload
-def plan(
-    *,
-    op: Literal["flat_quant"],
-    tokens: int,
-    m: int,
-    n: int,
-    has_p2: bool = True,
-    strategy: str | None = None,
-) -> FlatPlan: ...
-@overload
-def plan(
-    *,
-    m: int,
-    k: int,
-    n: int,
-    dtype: _DType = "bfloat16",
-    b_dtype: _DType = None,
-    a_layout: str = "row",
-    b_layout: str = "row",
-    op: str = "matmul",
-    batch: int = 1,
-    device: object = None,
-) -> Plan: ...
-def candidates(
-    *,
-    m: int,
-    k: int,
-    n: int,
-    dtype: _DType = "bfloat16",
-    b_dtype: _DType = None,
-    a_layout: str = "row",
-    b_layout: str = "row",
-    op: str = "matmul",
-    batch: int = 1,
-    device: object = None,
-) -> list[Plan]: ...
-def tune(
-    *,
-    m: int,
-    k: int,
-    n: int,
-    dtype: _DType = "bfloat16",
-    b_dtype: _DType = None,
-    a_layout: str = "row",
-    b_layout: str = "row",
-    op: str = "matmul",
-    batch: int = 1,
-    device: object = None,
-    on_trial: Callable[[Trial], object] | None = None,
-) -> Plan: ...
-def info() -> dict[str, Any]: ...
-def get_num_threads() -> int: ...
-def set_num_threads(count: int) -> None: ...
-def set_isa(name: str) -> None: ...
+    def measure(self) -> float:
+        """Bytes a second over one pass."""
 
-class CommunicationError(RuntimeError): ...
+class CommunicationError(RuntimeError):
+    """A rank died or stalled. The group cannot be used again."""
 
 class Group:
     @staticmethod
-    def over_mpi4py(comm: object, threads_may_call: bool, /) -> Group: ...
+    def over_mpi4py(arg0: object, arg1: bool, /) -> Group: ...
+
     @staticmethod
-    def over(transport: object, /) -> Group: ...
+    def over(arg: object, /) -> Group: ...
+
     @property
     def rank(self) -> int: ...
+
     @property
     def size(self) -> int: ...
-    def all_gather_matmul(
-        self,
-        a: _Array,
-        b: _Array,
-        bias: _Array | None,
-        chunks: int | None,
-        out: _Array | None,
-        out_dtype: _DType,
-        timeout: float,
-        trace: object,
-        return_gathered: bool,
-        /,
-    ) -> _Array: ...
-    def matmul_reduce_scatter(
-        self,
-        a: _Array,
-        b: _Array,
-        bias: _Array | None,
-        chunks: int | None,
-        out: _Array | None,
-        out_dtype: _DType,
-        timeout: float,
-        trace: object,
-        wire_dtype: _DType,
-        rows: int | None,
-        /,
-    ) -> _Array: ...
-    def matmul_all_reduce(
-        self,
-        a: _Array,
-        b: _Array,
-        bias: _Array | None,
-        chunks: int | None,
-        out: _Array | None,
-        out_dtype: _DType,
-        timeout: float,
-        trace: object,
-        wire_dtype: _DType,
-        /,
-    ) -> _Array: ...
+
+    def all_gather_matmul(self, arg0: object | None, arg1: object | None, arg2: object | None, arg3: object | None, arg4: object | None, arg5: object | None, arg6: object | None, arg7: object | None, arg8: object | None, /) -> Any: ...
+
+    def matmul_reduce_scatter(self, arg0: object | None, arg1: object | None, arg2: object | None, arg3: object | None, arg4: object | None, arg5: object | None, arg6: object | None, arg7: object | None, arg8: object | None, arg9: object | None, /) -> Any: ...
+
+    def matmul_all_reduce(self, arg0: object | None, arg1: object | None, arg2: object | None, arg3: object | None, arg4: object | None, arg5: object | None, arg6: object | None, arg7: object | None, arg8: object | None, /) -> Any: ...
+
+def masked_bmm(a: object | None, b: object | None, *, mask: object | None = ..., lengths: object | None = ..., n_lengths: object | None = ..., k_lengths: object | None = ..., alpha: float = ..., beta: float = ..., out: object | None = ..., out_dtype: object | None = ..., plan: slantile._plan.Plan | None = ...) -> Any:
+    """
+    out[i] = alpha * (a[i] @ b[i]) + beta * out[i] on the valid part of each entry.
+
+    Valid rows are those where `mask` [B, M] is not zero, or the first `lengths` [B].
+    `n_lengths` and `k_lengths` limit columns and depth. The rest is never read, and is
+    left alone in `out` or zero in a new result.
+    """
+
+def grouped_matmul(a: object | None, b: object | None, group_sizes: object | None, *, out: object | None = ..., out_dtype: object | None = ..., plan: slantile._plan.Plan | None = ...) -> Any:
+    """
+    Multiply the next group_sizes[g] rows of `a` [T, K] by b[g] [K, N], for each g.
+
+    Rows past the last group are left alone in `out`, or zero in a new result.
+    """
+
+def matmul(a: object | None, b: object | None, *, bias: object | None = ..., alpha: float = ..., beta: float = ..., out: object | None = ..., out_dtype: object | None = ..., plan: slantile._plan.Plan | None = ...) -> Any:
+    """
+    out = alpha * (a @ b) + bias + beta * out, with numpy.matmul's shapes.
+
+    Sums in float32 and rounds once, to `out_dtype` (default: the type of `out`, else of `a`).
+    The result is an array of the same library as `a`.
+    """
+
+def linear(x: object, weight: object, bias: object | None, transposed: bool) -> Any:
+    """
+    x @ weight + bias, or x @ weight.T + bias, for layers that need no gradient.
+    """
+
+def dot(x: object | None, y: object | None) -> Any:
+    """
+    The sum of x * y for two 1-D arrays, within 1e-6 of sum(|x * y|) at any length.
+
+    A float, or for CUDA tensors a float32 tensor with no dimensions.
+    """
+
+@overload
+def plan(*, m: int, k: int, n: int, dtype: object = ..., b_dtype: object | None = ..., a_layout: str = ..., b_layout: str = ..., op: str = ..., batch: int = ..., device: object | None = ...) -> slantile._plan.Plan:
+    """
+    The Plan that would run: the tuned one if there is one, else the model's.
+    """
+
+@overload
+def plan(*, op: str, tokens: int, m: int, n: int, has_p2: bool = ..., strategy: str | None = ...) -> slantile._quant.FlatPlan:
+    """With op='flat_quant': the FlatPlan that would run on tokens of m x n."""
+
+def candidates(*, m: int, k: int, n: int, dtype: object = ..., b_dtype: object | None = ..., a_layout: str = ..., b_layout: str = ..., op: str = ..., batch: int = ..., device: object | None = ...) -> list[slantile._plan.Plan]:
+    """Every Plan that `tune` would try. The first is the model's."""
+
+def tune(*, m: int, k: int, n: int, dtype: object = ..., b_dtype: object | None = ..., a_layout: str = ..., b_layout: str = ..., op: str = ..., batch: int = ..., device: object | None = ..., on_trial: Callable[[slantile._plan.Trial], object] | None = ...) -> slantile._plan.Plan:
+    """
+    Time the candidates on scratch operands, then store and return the best.
+
+    `on_trial` is called with each Trial; if it raises, nothing is stored.
+    """
+
+def tile_order(rows: int, cols: int, order: str = ..., group: int = ...) -> numpy.typing.NDArray[numpy.int64]:
+    """When each tile of a grid starts, as an int64 array [rows, cols]."""
+
+def flat_quant(x: object | None, p1: object | None, p2: object | None = ..., *, format: object = ..., clip_ratio: float = ..., dst_max: float = ..., strategy: str | None = ...) -> slantile._quant.Quantized:
+    """
+    Quantise p1 @ (x[i] @ p2) for each token, in one pass.
+
+    `x` is [T, M, N] or [..., M * N]; the result has shape (T, M * N). `p1` is not transposed.
+    """
+
+def quantize(x: object | None, format: object = ..., *, clip_ratio: float = ..., dst_max: float = ...) -> slantile._quant.Quantized:
+    """Quantise the rows of `x` [..., H] to 'int4', 'int8' or 'mxfp4'."""
+
+def dequantize(q: slantile._quant.Quantized | None) -> Any:
+    """The float32 values that a Quantized stands for."""
+
+def quant_matmul(xq: slantile._quant.Quantized | None, wq: slantile._quant.Quantized | slantile._quant.PackedQuantized | None, *, bias: object | None = ..., out: object | None = ..., out_dtype: object | None = ...) -> Any:
+    """
+    dequantize(xq) @ dequantize(wq).T + bias, on integer dot products.
+
+    `wq` is [O, H], and may be packed. The result has the type `out_dtype` (default: that of `out`, else float32).
+    """

@@ -1,4 +1,4 @@
-"""python/slantile/_core.pyi against the extension. stubtest cannot read nanobind's functions."""
+"""The generated python/slantile/_core.pyi is up to date, and useful to a type checker."""
 
 import ast
 from pathlib import Path
@@ -37,3 +37,14 @@ def test_parameters_and_defaults():
     assert _core.matmul in declared
     for function, overloads in declared.items():
         assert overloads == set(signatures.of_callable(function)), function.__name__
+
+
+def test_every_result_has_a_usable_type():
+    """A binding that returns a plain nb::object should return a type of bindings/annotated.hpp."""
+    results = {
+        node.name: ast.unparse(node.returns)
+        for node in ast.walk(STUB)
+        if isinstance(node, ast.FunctionDef) and node.name in public([node.name])
+    }
+    assert results["quantize"].endswith("Quantized")
+    assert [name for name, result in results.items() if result == "object"] == []

@@ -5,8 +5,8 @@
 #include "dist/cuda_rank.hpp"
 #include "dist/transports.hpp"
 #include "interop/blocked.hpp"
+#include "interop/device.hpp"
 #include "interop/operand.hpp"
-#include "interop/placement.hpp"
 #include "module.hpp"
 
 namespace slantile::python {
@@ -76,14 +76,14 @@ class Invocation {
 
  private:
   void import_all() {
-    Placement placement;
+    Device device;
     options.timeout = import_number<double>(given_.timeout, "timeout", "a number of seconds");
     options.chunks = import_count(given_.chunks, "chunks");
-    a_array_ = import_matrices(given_.a, "a");
+    a_array_ = import_matrices(given_.a, "a", device);
     a = a_array_.matrix("a");
-    b_array_ = import_matrices(given_.b, "b");
+    b_array_ = import_matrices(given_.b, "b", device);
     b = b_array_.matrix("b");
-    bias_array_ = import_optional(given_.bias, "bias");
+    bias_array_ = import_optional(given_.bias, "bias", device);
     if (bias_array_) options.bias = bias_array_->vector("bias");
 
     out_dtype_ = result_dtype(a_array_, given_.out_dtype);
@@ -92,7 +92,7 @@ class Invocation {
              "is " + std::string(name_of(out_dtype_)) + "; expected bfloat16, float16 or float32");
     }
     if (!given_.out.is_none()) {
-      const Operand operand = import_output(given_.out, given_.out_dtype);
+      const Operand operand = import_output(given_.out, given_.out_dtype, device);
       if (operand.is_list()) refuse(Error::Kind::type, "out", "is a list; expected an array");
       out = operand.front();
       output(0);
@@ -101,13 +101,13 @@ class Invocation {
       if (!nb::isinstance<nb::list>(given_.trace)) {
         refuse(Error::Kind::type, "trace", "is not a list; expected one to append to, or None");
       }
-      if (placement.is_cuda())
+      if (device.is_cuda())
         refuse(Error::Kind::value, "trace",
                "would time the host alone; use torch.profiler on CUDA");
       options.trace = &events_;
     }
-    if (placement.is_cuda()) device_ = cuda_rank(group_, placement.stream());
-    options.device = device_.get();
+    if (device.is_cuda()) cuda_rank_ = cuda_rank(group_, device.stream());
+    options.device = cuda_rank_.get();
   }
 
   dist::Group& group_;
@@ -117,10 +117,10 @@ class Invocation {
   std::optional<Array> bias_array_;
   DType out_dtype_ = DType::f32;
   std::vector<dist::Event> events_;
-  std::unique_ptr<dist::Device> device_;
+  std::unique_ptr<dist::Device> cuda_rank_;
 };
 
-nb::object all_gather(dist::Group& group, const Arguments& given, nb::handle return_gathered) {
+PyArray all_gather(dist::Group& group, const Arguments& given, nb::handle return_gathered) {
   Invocation call(group, given);
   bool keeps_gathered = false;
   call.or_refuse([&] { keeps_gathered = static_cast<bool>(nb::bool_(return_gathered)); });
@@ -144,8 +144,8 @@ nb::object all_gather(dist::Group& group, const Arguments& given, nb::handle ret
   return call.result();
 }
 
-nb::object reduce(dist::Group& group, const Arguments& given, nb::handle wire_dtype, bool scatters,
-                  nb::handle own_rows) {
+PyArray reduce(dist::Group& group, const Arguments& given, nb::handle wire_dtype, bool scatters,
+               nb::handle own_rows) {
   Invocation call(group, given);
   dist::ReduceOptions options{call.options};
   std::optional<int64_t> rows;
@@ -192,13 +192,12 @@ void bind_dist(nb::module_& module) {
                   [](nb::handle comm, bool threads_may_call) {
                     return dist::Group(mpi4py_communicator(comm, threads_may_call));
                   })
-      .def_static("over",
-                  [](nb::handle transport) {
-                    nb::object group = nb::cast(dist::Group(object_communicator(transport)));
-                    group.attr("cuda_workspace") =
-                        nb::getattr(transport, "cuda_workspace", nb::none());
-                    return group;
-                  })
+      .def_static(
+          "over", [](nb::handle transport) -> Annotated<"Group"> {
+            nb::object group = nb::cast(dist::Group(object_communicator(transport)));
+            group.attr("cuda_workspace") = nb::getattr(transport, "cuda_workspace", nb::none());
+            return group;
+          })
       .def_prop_ro("rank", &dist::Group::rank)
       .def_prop_ro("size", &dist::Group::size);
 

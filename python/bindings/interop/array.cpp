@@ -1,7 +1,7 @@
 #include "interop/array.hpp"
 
+#include "interop/device.hpp"
 #include "interop/interop.hpp"
-#include "interop/placement.hpp"
 
 namespace slantile::python {
 namespace {
@@ -57,22 +57,22 @@ Matrix Array::first_matrix(std::string_view name) const {
   return {data, dtype, rows.size, cols.size, rows.stride, cols.stride, blocked, block_stride};
 }
 
-Array import_array(nb::handle object, std::string_view name, Access access) {
+Array import_array(nb::handle object, std::string_view name, Device& device, Access access) {
   Array array = import_any(object, name, access);
-  Placement::admit(array, name);
+  device.admit(array, name);
   return array;
 }
 
-std::optional<Array> import_optional(nb::handle object, std::string_view name) {
+std::optional<Array> import_optional(nb::handle object, std::string_view name, Device& device) {
   if (object.is_none()) return std::nullopt;
-  return import_array(object, name);
+  return import_array(object, name, device);
 }
 
-Array import_indices(nb::handle object, std::string_view name) {
+Array import_indices(nb::handle object, std::string_view name, Device& device) {
   if (nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object)) {
-    return import_array(numpy::from_sequence(object, name), name);
+    return import_array(numpy::from_sequence(object, name), name, device);
   }
-  return import_array(object, name, Access::detached);
+  return import_array(object, name, device, Access::detached);
 }
 
 Array allocate(const Array& like, std::span<const int64_t> shape, DType dtype) {

@@ -20,6 +20,8 @@ namespace slantile::python {
 
 namespace nb = nanobind;
 
+class Device;
+
 enum class Library : uint8_t { numpy, torch, other };
 
 enum class Access : uint8_t {
@@ -55,14 +57,15 @@ struct Array {
   [[nodiscard]] Matrix first_matrix(std::string_view name) const;
 };
 
-/// Refuses a CUDA tensor unless a Placement admits it.
-Array import_array(nb::handle object, std::string_view name, Access access = Access::read);
+/// Views the memory of `object`, which must be on `device`. `name` is for error messages.
+Array import_array(nb::handle object, std::string_view name, Device& device,
+                   Access access = Access::read);
 
 /// Nothing for None.
-std::optional<Array> import_optional(nb::handle object, std::string_view name);
+std::optional<Array> import_optional(nb::handle object, std::string_view name, Device& device);
 
 /// A mask or sizes: an array, or a Python sequence of numbers.
-Array import_indices(nb::handle object, std::string_view name);
+Array import_indices(nb::handle object, std::string_view name, Device& device);
 
 /// A contiguous, uninitialised result for the library and the device that `like` came from.
 Array allocate(const Array& like, std::span<const int64_t> shape, DType dtype);

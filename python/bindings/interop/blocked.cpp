@@ -3,7 +3,7 @@
 
 #include <nanobind/stl/pair.h>
 
-#include "interop/placement.hpp"
+#include "interop/device.hpp"
 #include "interop/quantized.hpp"
 #include "module.hpp"
 #include "slantile/pack.hpp"
@@ -14,7 +14,7 @@ namespace {
 using namespace nb::literals;
 
 struct NzMatrix {
-  nb::object data;
+  PyArray data;
   int64_t rows = 0;  ///< as stored, before any transposition
   int64_t cols = 0;
   bool transposed = false;
@@ -33,8 +33,8 @@ void adopt_view(Array& array, const ConstMatrix& view) {
 }
 
 /// Checks `data` at every use, since its owner can reshape it in place.
-Array import_nz(const NzMatrix& nz, std::string_view name, Access access) {
-  Array array = import_array(nz.data, name, access);
+Array import_nz(const NzMatrix& nz, std::string_view name, Device& device, Access access) {
+  Array array = import_array(nz.data, name, device, access);
   nz_bytes(array.dtype, nz.rows, nz.cols);  // refuses a bad type or size
   const Shape expected = nz_shape(nz.rows, nz.cols);
   if (array.shape() != expected) {
@@ -71,34 +71,34 @@ nb::object plain_tensor(nb::handle object, const Array& imported) {
 }
 
 NzMatrix make_nz(nb::handle x) {
-  Placement placement;
-  const Array source = import_matrices(x, "x", Access::detached);
+  Device device;
+  const Array source = import_matrices(x, "x", device, Access::detached);
   const Matrix from = source.matrix("x");
   nz_bytes(from.dtype, from.rows, from.cols);  // refuses a bad type or size
-  if (placement.is_cuda())
+  if (device.is_cuda())
     return {call_cuda_helper("to_nz", plain_tensor(x, source)), from.rows, from.cols};
   const Array data = allocate(source, nz_shape(from.rows, from.cols), from.dtype);
   without_gil([&] { to_nz(from, data.data); });
   return {finish(data), from.rows, from.cols};
 }
 
-nb::object make_plain(nb::handle z) {
-  Placement placement;
-  const Array source = import_matrices(z, "z", Access::detached);
+PyArray make_plain(nb::handle z) {
+  Device device;
+  const Array source = import_matrices(z, "z", device, Access::detached);
   if (source.blocked == Blocked::none) {
     refuse(Error::Kind::type, "z", "is a plain array; expected an NzMatrix or a PackedMatrix");
   }
-  if (placement.is_cuda()) return unblocked(z);
+  if (device.is_cuda()) return unblocked(z);
   const Array result = allocate(source, source.shape(), source.dtype);
   without_gil([&] { from_nz(source.matrix("z"), result.matrix("out")); });
   return finish(result);
 }
 
-nb::object make_packed(nb::handle b) {
+PyArray make_packed(nb::handle b) {
   if (is_quantized(b)) return pack_quantized(b);
-  Placement placement;
-  const Array source = import_matrices(b, "b", Access::detached);
-  if (placement.is_cuda()) return call_cuda_helper("pack", plain_tensor(b, source));
+  Device device;
+  const Array source = import_matrices(b, "b", device, Access::detached);
+  if (device.is_cuda()) return call_cuda_helper("pack", plain_tensor(b, source));
   const auto pack_one = [](const Matrix& matrix) {
     return nb::cast(without_gil([&] { return PackedMatrix(matrix); }));
   };
@@ -106,20 +106,20 @@ nb::object make_packed(nb::handle b) {
   const Batch batch(source.first_matrix("b"), {source.axes[0]});
   nb::list entries;
   for (int64_t index = 0; index < batch.size(); ++index) entries.append(pack_one(batch[index]));
-  return entries;
+  return nb::object(entries);
 }
 
 /// The members that both classes share.
 template <class Class>
 void describe_matrix(nb::class_<Class>& type) {
   const auto view = [](nb::handle self) {
-    Placement placement;
-    return import_matrices(self, "data", Access::detached);
+    Device device;
+    return import_matrices(self, "data", device, Access::detached);
   };
   type.def_prop_ro("shape",
                    [view](nb::handle self) {
                      const Shape shape = view(self).shape();
-                     return nb::make_tuple(shape[0], shape[1]);
+                     return std::pair(shape[0], shape[1]);
                    })
       .def_prop_ro("dtype", [view](nb::handle self) { return name_of(view(self).dtype); })
       .def("__repr__", [](nb::handle self) {
@@ -134,10 +134,10 @@ void bind_nz(nb::module_& module) {
   describe_matrix(type);
   type.def(
           "__init__",
-          [](NzMatrix* self, nb::object data, std::pair<int64_t, int64_t> shape) {
+          [](NzMatrix* self, PyArray data, std::pair<int64_t, int64_t> shape) {
             NzMatrix nz{std::move(data), shape.first, shape.second};
-            Placement placement;
-            import_nz(nz, "data", Access::detached);
+            Device device;
+            import_nz(nz, "data", device, Access::detached);
             new (self) NzMatrix(std::move(nz));
           },
           "data"_a, "shape"_a,
@@ -148,7 +148,7 @@ void bind_nz(nb::module_& module) {
                    [](const NzMatrix& nz) {
                      return NzMatrix{nz.data, nz.rows, nz.cols, !nz.transposed};
                    })
-      .def("__reduce__", [](nb::handle self) {
+      .def("__reduce__", [](nb::handle self) -> nb::typed<nb::tuple, nb::any, nb::any> {
         const NzMatrix& nz = nb::cast<const NzMatrix&>(self);
         if (nz.transposed) {
           const nb::object getattr = nb::module_::import_("builtins").attr("getattr");
@@ -165,7 +165,8 @@ void bind_packed(nb::module_& module) {
   packed_type = type;
   describe_matrix(type);
   type.def("__getstate__", &make_plain).def("__setstate__", [](PackedMatrix* self, nb::handle b) {
-    new (self) PackedMatrix(import_array(b, "b").matrix("b"));
+    Device device = Device::cpu_only();
+    new (self) PackedMatrix(import_array(b, "b", device).matrix("b"));
   });
   module.def("pack", &make_packed, "b"_a,
              "A copy of `b` [K, N] laid out for repeated use, accepted wherever `b` is.\n\n"
@@ -174,17 +175,17 @@ void bind_packed(nb::module_& module) {
 
 }  // namespace
 
-Array import_matrices(nb::handle object, std::string_view name, Access access) {
+Array import_matrices(nb::handle object, std::string_view name, Device& device, Access access) {
   const bool is_nz =
       PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(nz_type.ptr()));
-  if (!is_nz && !object.type().is(packed_type)) return import_array(object, name, access);
+  if (!is_nz && !object.type().is(packed_type)) return import_array(object, name, device, access);
   if (access == Access::write) {
     refuse(Error::Kind::type, name, "is stored in blocks; expected a plain array");
   }
   if (!nb::inst_ready(object)) refuse(Error::Kind::value, name, "was never initialised");
-  if (is_nz) return import_nz(*nb::inst_ptr<NzMatrix>(object), name, access);
+  if (is_nz) return import_nz(*nb::inst_ptr<NzMatrix>(object), name, device, access);
   Array packed = import_packed(object);
-  Placement::admit(packed, name);
+  device.admit(packed, name);
   return packed;
 }
 

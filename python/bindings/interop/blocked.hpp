@@ -5,6 +5,7 @@
 namespace slantile::python {
 
 /// As `import_array`, and also takes an NzMatrix or a PackedMatrix.
-Array import_matrices(nb::handle object, std::string_view name, Access access = Access::read);
+Array import_matrices(nb::handle object, std::string_view name, Device& device,
+                      Access access = Access::read);
 
 }  // namespace slantile::python

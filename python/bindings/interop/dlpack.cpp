@@ -1,4 +1,6 @@
 // Arrays of any other library, through the `__dlpack__` protocol.
+#include <nanobind/ndarray.h>
+
 #include <algorithm>
 #include <array>
 
@@ -7,35 +9,23 @@
 namespace slantile::python::dlpack {
 namespace {
 
-using Code = nb::dlpack::dtype_code;
-
-/// DLManagedTensorVersioned.
-struct VersionedTensor {
-  uint32_t major;
-  uint32_t minor;
-  void* context;
-  void (*deleter)(VersionedTensor*);
-  uint64_t flags;
-  nb::dlpack::dltensor tensor;
-};
-
-constexpr uint64_t kReadOnlyOrCopied = 0b11;
-
-nb::dlpack::dtype encode(DType dtype) {
-  // In the order of DType.
-  constexpr std::array kCodes = {Code::Bfloat, Code::Float, Code::Float, Code::Float, Code::Bool,
-                                 Code::Int,    Code::UInt,  Code::Int,   Code::UInt,  Code::Int,
-                                 Code::UInt,   Code::Int,   Code::UInt};
+DLDataType encode(DType dtype) {
+  // The codes are in the order of DType.
+  constexpr std::array kCodes = {kDLBfloat, kDLFloat, kDLFloat, kDLFloat, kDLBool, kDLInt, kDLUInt,
+                                 kDLInt,    kDLUInt,  kDLInt,   kDLUInt,  kDLInt,  kDLUInt};
   return {static_cast<uint8_t>(kCodes.at(static_cast<size_t>(dtype))),
           static_cast<uint8_t>(8 * size_of(dtype)), 1};
 }
 
-DType decode(nb::dlpack::dtype type, std::string_view name) {
+DType decode(DLDataType type, std::string_view name) {
   for (int index = 0; index <= static_cast<int>(DType::u64); ++index) {
-    if (encode(static_cast<DType>(index)) == type) return static_cast<DType>(index);
+    const DLDataType known = encode(static_cast<DType>(index));
+    if (known.code == type.code && known.bits == type.bits && type.lanes == 1) {
+      return static_cast<DType>(index);
+    }
   }
   const std::string bits = std::to_string(type.bits);
-  refuse_dtype(name, type.code == static_cast<uint8_t>(Code::Complex)
+  refuse_dtype(name, type.code == kDLComplex
                          ? "complex" + bits
                          : "code " + std::to_string(type.code) + " of DLPack, " + bits + " bits");
 }
@@ -57,10 +47,10 @@ nb::object library_of(nb::handle array) {
 
 }  // namespace
 
-Array view(const nb::dlpack::dltensor& tensor, std::string_view name) {
+Array view(const DLTensor& tensor, std::string_view name) {
   const int32_t device = tensor.device.device_type;
-  const bool is_cuda = device == nb::device::cuda::value;
-  if (device != nb::device::cpu::value && device != nb::device::cuda_host::value && !is_cuda) {
+  const bool is_cuda = device == kDLCUDA;
+  if (device != kDLCPU && device != kDLCUDAHost && !is_cuda) {
     refuse(Error::Kind::type, name,
            "is on DLPack device " + std::to_string(device) +
                "; expected an array in CPU memory or a CUDA tensor");
@@ -93,16 +83,18 @@ Array import(nb::handle object, std::string_view name, Access access) {
     refuse_export(name, error);
   }
 
-  const void* tensor = nullptr;
+  const DLTensor* tensor = nullptr;
   bool writable = false;  // an unversioned capsule cannot say, and JAX's arrays are immutable
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
-    tensor = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+    tensor =
+        &static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"))->dl_tensor;
   } else if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") != 0) {
-    const auto* versioned =
-        static_cast<VersionedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
-    if (versioned->major == 1) {
-      tensor = &versioned->tensor;
-      writable = (versioned->flags & kReadOnlyOrCopied) == 0;
+    const auto* versioned = static_cast<DLManagedTensorVersioned*>(
+        PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+    if (versioned->version.major == DLPACK_MAJOR_VERSION) {
+      tensor = &versioned->dl_tensor;
+      writable =
+          (versioned->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) == 0;
     }
   }
   if (tensor == nullptr) refuse(Error::Kind::type, name, "did not export a DLPack 1 capsule");
@@ -110,7 +102,7 @@ Array import(nb::handle object, std::string_view name, Access access) {
     refuse(Error::Kind::value, name, "is not exported as writable; expected a writable array");
   }
 
-  Array array = view(*static_cast<const nb::dlpack::dltensor*>(tensor), name);
+  Array array = view(*tensor, name);
   array.object = nb::borrow(object);
   array.memory = std::move(capsule);  // left unconsumed, so that its own destructor lets go
   return array;
@@ -122,9 +114,10 @@ nb::object export_result(const Array& result) {
   // An operator may have added axes of size 1 to its own view.
   const Shape sizes = numpy::import(result.memory, "out", Access::read).shape();
   const std::vector<size_t> shape(sizes.begin(), sizes.end());
-  return from_dlpack(nb::ndarray<nb::array_api>(result.data, shape.size(), shape.data(),
-                                                result.memory, nullptr, encode(result.dtype),
-                                                nb::device::cpu::value));
+  const DLDataType type = encode(result.dtype);
+  return from_dlpack(
+      nb::ndarray<nb::array_api>(result.data, shape.size(), shape.data(), result.memory, nullptr,
+                                 {type.code, type.bits, type.lanes}, nb::device::cpu::value));
 }
 
 }  // namespace slantile::python::dlpack

@@ -1,7 +1,7 @@
 // What array.cpp needs from each array library.
 #pragma once
 
-#include <nanobind/ndarray.h>
+#include <dlpack/dlpack.h>
 
 #include "interop/array.hpp"
 
@@ -33,7 +33,7 @@ std::optional<DType> parse_dtype(nb::handle object);
 }  // namespace torch
 
 namespace dlpack {
-Array view(const nb::dlpack::dltensor& tensor, std::string_view name);
+Array view(const DLTensor& tensor, std::string_view name);
 Array import(nb::handle object, std::string_view name, Access access);
 /// An allocated result as an array of the library that it was allocated for, if that library has a
 /// `from_dlpack`; otherwise as NumPy's.

@@ -6,15 +6,16 @@
 
 namespace slantile::python {
 
-Operand::Operand(nb::handle object, std::string_view name, Access access) : name_(name) {
+Operand::Operand(nb::handle object, std::string_view name, Device& device, Access access)
+    : name_(name) {
   if (!nb::isinstance<nb::list>(object) && !nb::isinstance<nb::tuple>(object)) {
-    array_ = import_matrices(object, name, access);
+    array_ = import_matrices(object, name, device, access);
     return;
   }
   list_ = nb::borrow(object);
   for (const nb::handle entry : object) {
     const std::string entry_name = std::string(name) + "[" + std::to_string(entries_.size()) + "]";
-    append(import_matrices(entry, entry_name, access), entry_name);
+    append(import_matrices(entry, entry_name, device, access), entry_name);
   }
 }
 
@@ -22,7 +23,8 @@ Operand Operand::allocate_product(const Operand& a, const Operand& b, DType dtyp
   const ConstBatch right = b.input();
   if (!a.is_list()) return {allocate(a.front(), product_shape(a.input(), right), dtype), "out"};
 
-  Operand result(nb::list(), "out", Access::write);
+  Operand result(Array{}, "out");
+  result.list_ = nb::list();
   for (const Array& left : a.entries_) {
     const int64_t index = std::ssize(result.entries_);
     const int64_t cols = (b.is_list() && index < right.size() ? right[index] : right.first()).cols;
@@ -83,8 +85,8 @@ DType result_dtype(const Array& a, nb::handle out_dtype, float beta) {
   return out_dtype.is_none() ? a.dtype : parse_dtype(out_dtype, "out_dtype");
 }
 
-Operand import_output(nb::handle out, nb::handle out_dtype) {
-  Operand output(out, "out", Access::write);
+Operand import_output(nb::handle out, nb::handle out_dtype, Device& device) {
+  Operand output(out, "out", device, Access::write);
   if (out_dtype.is_none()) return output;
   const DType wanted = parse_dtype(out_dtype, "out_dtype");
   if (wanted != output.front().dtype) {
@@ -96,8 +98,8 @@ Operand import_output(nb::handle out, nb::handle out_dtype) {
 }
 
 Operand prepare_output(const Operand& a, const Operand& b, nb::handle out, nb::handle out_dtype,
-                       float beta) {
-  if (!out.is_none()) return import_output(out, out_dtype);
+                       Device& device, float beta) {
+  if (!out.is_none()) return import_output(out, out_dtype, device);
   return Operand::allocate_product(a, b, result_dtype(a.front(), out_dtype, beta));
 }
 

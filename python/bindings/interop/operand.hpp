@@ -8,7 +8,7 @@ namespace slantile::python {
 class Operand {
  public:
   /// `name` must outlive the operand.
-  Operand(nb::handle object, std::string_view name, Access access = Access::read);
+  Operand(nb::handle object, std::string_view name, Device& device, Access access = Access::read);
   Operand(Array array, std::string_view name) : name_(name), array_(std::move(array)) {}
 
   /// Room for a @ b: a list if `a` is one, else an array with the broadcast batch axes.
@@ -49,10 +49,10 @@ Shape product_shape(const ConstBatch& a, const ConstBatch& b);
 DType result_dtype(const Array& a, nb::handle out_dtype, float beta = 0);
 
 /// The caller's output, which must be of `out_dtype` unless that is None.
-Operand import_output(nb::handle out, nb::handle out_dtype);
+Operand import_output(nb::handle out, nb::handle out_dtype, Device& device);
 
 /// The caller's output, or room for a @ b if `out` is None.
 Operand prepare_output(const Operand& a, const Operand& b, nb::handle out, nb::handle out_dtype,
-                       float beta);
+                       Device& device, float beta);
 
 }  // namespace slantile::python

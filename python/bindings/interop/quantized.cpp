@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "interop/placement.hpp"
+#include "interop/device.hpp"
 #include "module.hpp"
 
 namespace slantile::python {
@@ -38,7 +38,7 @@ std::pair<Shape, Shape> packed_shapes(const QuantizedArrays& q) {
                                          : Shape{strips, kBlockWidth, size_of(DType::f32)}};
 }
 
-QuantizedArrays import_fields(nb::handle object, const std::string& name) {
+QuantizedArrays import_fields(nb::handle object, const std::string& name, Device& device) {
   constexpr int64_t kLargestSize = int64_t{1} << 48;
   const nb::object shape = object.attr("shape");
   std::pair<int64_t, int64_t> sizes;
@@ -48,8 +48,8 @@ QuantizedArrays import_fields(nb::handle object, const std::string& name) {
            "is " + text_of(nb::repr(shape)) + "; expected two sizes from 0 to 2^48");
   }
   return {import_format(object.attr("format"), name + ".format"), sizes.first, sizes.second,
-          import_array(object.attr("codes"), name + ".codes"),
-          import_array(object.attr("scales"), name + ".scales")};
+          import_array(object.attr("codes"), name + ".codes", device),
+          import_array(object.attr("scales"), name + ".scales", device)};
 }
 
 void expect_shapes(const QuantizedArrays& q, const std::string& name, const Shape& codes,
@@ -109,18 +109,19 @@ QuantFormat import_format(nb::handle object, std::string_view name) {
 bool is_quantized(nb::handle object) { return nb::isinstance(object, plain_type()); }
 bool is_packed_quantized(nb::handle object) { return nb::isinstance(object, packed_type()); }
 
-QuantizedArrays import_quantized(nb::handle object, const std::string& name) {
+QuantizedArrays import_quantized(nb::handle object, const std::string& name, Device& device) {
   if (!is_quantized(object)) {
     refuse(Error::Kind::type, name,
            "is of type " + text_of(nb::inst_name(object)) + "; expected a Quantized");
   }
-  QuantizedArrays q = import_fields(object, name);
+  QuantizedArrays q = import_fields(object, name, device);
   expect_shapes(q, name, code_shape(q), scale_shape(q));
   return q;
 }
 
-QuantizedArrays import_packed_quantized(nb::handle object, const std::string& name) {
-  QuantizedArrays q = import_fields(object, name);
+QuantizedArrays import_packed_quantized(nb::handle object, const std::string& name,
+                                        Device& device) {
+  QuantizedArrays q = import_fields(object, name, device);
   const auto [codes, scales] = packed_shapes(q);
   expect_shapes(q, name, codes, scales);
   expect_contiguous_bytes(q.codes, name + ".codes");
@@ -141,9 +142,9 @@ nb::object finish(const QuantizedArrays& output) {
 }
 
 nb::object pack_quantized(nb::handle wq) {
-  Placement placement;
-  const QuantizedArrays w = import_quantized(wq, "wq");
-  if (placement.is_cuda()) {
+  Device device;
+  const QuantizedArrays w = import_quantized(wq, "wq", device);
+  if (device.is_cuda()) {
     // With no rows, this only checks the weights' format and types.
     Quantized none = w.view();
     none.codes.rows = none.scales.rows = 0;

@@ -24,8 +24,8 @@ QuantFormat import_format(nb::handle object, std::string_view name);
 bool is_quantized(nb::handle object);
 bool is_packed_quantized(nb::handle object);
 
-QuantizedArrays import_quantized(nb::handle object, const std::string& name);
-QuantizedArrays import_packed_quantized(nb::handle object, const std::string& name);
+QuantizedArrays import_quantized(nb::handle object, const std::string& name, Device& device);
+QuantizedArrays import_packed_quantized(nb::handle object, const std::string& name, Device& device);
 
 QuantizedArrays allocate_quantized(const Array& like, QuantFormat format, int64_t rows,
                                    int64_t cols);

@@ -8,23 +8,17 @@
 namespace slantile::python::torch {
 namespace {
 
-/// DLPackExchangeAPI, as far as the function that describes a tensor without owning it.
-struct ExchangeApi {
-  uint32_t major;
-  uint32_t minor;
-  const void* previous;
-  std::array<void (*)(), 3> owning_functions;
-  int (*describe)(void* object, nb::dlpack::dltensor* tensor);
-};
-
 nb::object interned(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
 
-const ExchangeApi* find_exchange(nb::handle tensor_type) {
+const DLPackExchangeAPI* find_exchange(nb::handle tensor_type) {
   const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
-  const auto* api =
-      static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  return api->major == 1 && api->describe != nullptr ? api : nullptr;
+  const auto* api = static_cast<const DLPackExchangeAPI*>(
+      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  return api->header.version.major == DLPACK_MAJOR_VERSION &&
+                 api->dltensor_from_py_object_no_sync != nullptr
+             ? api
+             : nullptr;
 }
 
 /// Everything that a call needs of torch, looked up once.
@@ -46,7 +40,7 @@ struct Torch {
   nb::object is_grad_enabled;
   nb::object increment_version;
   nb::object cpu;
-  const ExchangeApi* exchange;
+  const DLPackExchangeAPI* exchange;
   std::array<nb::object, static_cast<size_t>(DType::u64) + 1> dtypes;
   nb::object requires_grad = interned("requires_grad");
   nb::object is_neg = interned("is_neg");
@@ -83,12 +77,12 @@ Array view(nb::handle tensor, std::string_view name) {
           nb::module_::import_("torch.utils.dlpack").attr("to_dlpack")(tensor.attr("detach")());
       const void* exported = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
       if (exported == nullptr) throw nb::python_error();
-      return dlpack::view(*static_cast<const nb::dlpack::dltensor*>(exported), name);
+      return dlpack::view(static_cast<const DLManagedTensor*>(exported)->dl_tensor, name);
     }
     return dlpack::import(tensor.attr("detach")(), name, Access::read);
   }
-  nb::dlpack::dltensor description;
-  if (loaded->exchange->describe(tensor.ptr(), &description) != 0) {
+  DLTensor description{};
+  if (loaded->exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &description) != 0) {
     refuse_export(name, nb::python_error());
   }
   return dlpack::view(description, name);

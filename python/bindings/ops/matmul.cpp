@@ -1,8 +1,8 @@
 // matmul and dot.
 #include "slantile/matmul.hpp"
 
+#include "interop/device.hpp"
 #include "interop/operand.hpp"
-#include "interop/placement.hpp"
 #include "module.hpp"
 #include "slantile/dot.hpp"
 
@@ -13,7 +13,7 @@ using namespace nb::literals;
 
 /// NumPy's rule: a 1-D `a` is one row and a 1-D `b` one column, and the result lacks those axes.
 Operand prepare_vector_product(Operand& a, Operand& b, nb::handle out, nb::handle out_dtype,
-                               float beta) {
+                               Device& device, float beta) {
   const bool has_rows = !a.is_vector();
   const bool has_cols = !b.is_vector();
   if (a.is_list()) refuse(Error::Kind::value, "b", "has 1 dimension; expected 2, as a is a list");
@@ -26,7 +26,7 @@ Operand prepare_vector_product(Operand& a, Operand& b, nb::handle out, nb::handl
   Operand result =
       out.is_none()
           ? Operand(allocate(a.front(), shape, result_dtype(a.front(), out_dtype, beta)), "out")
-          : import_output(out, out_dtype);
+          : import_output(out, out_dtype, device);
   if (result.is_list() || result.front().shape() != shape) {
     refuse(Error::Kind::value, "out",
            (result.is_list() ? "is a list" : "has shape " + describe(result.front().shape())) +
@@ -37,49 +37,50 @@ Operand prepare_vector_product(Operand& a, Operand& b, nb::handle out, nb::handl
   return result;
 }
 
-nb::object multiply(const Placement& placement, Operand a, Operand b, nb::handle bias,
-                    nb::handle out, nb::handle out_dtype, MatmulOptions options) {
-  const std::optional<Array> bias_array = import_optional(bias, "bias");
+nb::object multiply(Device& device, Operand a, Operand b, nb::handle bias, nb::handle out,
+                    nb::handle out_dtype, MatmulOptions options) {
+  const std::optional<Array> bias_array = import_optional(bias, "bias", device);
   if (bias_array) options.bias = bias_array->vector("bias");
   const Operand result = a.is_vector() || b.is_vector()
-                             ? prepare_vector_product(a, b, out, out_dtype, options.beta)
-                             : prepare_output(a, b, out, out_dtype, options.beta);
-  placement.run([&](const auto&... stream) {
-    matmul(stream..., a.input(), b.input(), result.output(), options);
-  });
+                             ? prepare_vector_product(a, b, out, out_dtype, device, options.beta)
+                             : prepare_output(a, b, out, out_dtype, device, options.beta);
+  device.run([&] { matmul(a.input(), b.input(), result.output(), options); },
+             [&](const cuda::Stream& stream) {
+               cuda::matmul(stream, a.input(), b.input(), result.output(), options);
+             });
   return result.finish();
 }
 
-nb::object call_matmul(nb::handle a, nb::handle b, nb::handle bias, float alpha, float beta,
-                       nb::handle out, nb::handle out_dtype, nb::handle plan) {
-  Placement placement;
-  Operand left(a, "a");
-  return multiply(placement, std::move(left), Operand(b, "b"), bias, out, out_dtype,
+PyArray call_matmul(nb::handle a, nb::handle b, nb::handle bias, float alpha, float beta,
+                    nb::handle out, nb::handle out_dtype, const PyPlan& plan) {
+  Device device;
+  Operand left(a, "a", device);
+  return multiply(device, std::move(left), Operand(b, "b", device), bias, out, out_dtype,
                   {.alpha = alpha, .beta = beta, .plan = import_plan(plan)});
 }
 
 /// Spares a layer the calls into torch that `weight.T` and checks for gradients would take.
-nb::object call_linear(nb::handle x, nb::handle weight, nb::handle bias, bool transposed) {
-  Placement placement;
-  Array input = import_array(x, "x", Access::detached);
-  Array b = import_array(weight, "weight", Access::detached);
+PyArray call_linear(nb::handle x, nb::handle weight, nb::handle bias, bool transposed) {
+  Device device;
+  Array input = import_array(x, "x", device, Access::detached);
+  Array b = import_array(weight, "weight", device, Access::detached);
   if (b.matrix("weight").dtype != input.dtype) {
     refuse(Error::Kind::type, "weight", "differs in type from x; expected the same type");
   }
   if (transposed) std::swap(b.axes[0], b.axes[1]);
-  return multiply(placement, Operand(std::move(input), "x"), Operand(std::move(b), "weight"), bias,
+  return multiply(device, Operand(std::move(input), "x"), Operand(std::move(b), "weight"), bias,
                   nb::none(), nb::none(), {});
 }
 
-nb::object call_dot(nb::handle x, nb::handle y) {
-  Placement placement;
-  const Array left = import_array(x, "x");
-  const Array right = import_array(y, "y");
-  if (!placement.is_cuda()) {
+PyArray call_dot(nb::handle x, nb::handle y) {
+  Device device;
+  const Array left = import_array(x, "x", device);
+  const Array right = import_array(y, "y", device);
+  if (!device.is_cuda()) {
     return nb::float_(without_gil([&] { return dot(left.vector("x"), right.vector("y")); }));
   }
   const Array result = allocate(left, {}, DType::f32);
-  const cuda::Stream stream = placement.stream();
+  const cuda::Stream stream = device.stream();
   without_gil([&] {
     cuda::dot(stream, left.vector("x"), right.vector("y"), reinterpret_cast<float*>(result.data));
   });

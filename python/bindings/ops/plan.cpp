@@ -3,7 +3,7 @@
 #include <array>
 
 #include "interop/array.hpp"
-#include "interop/placement.hpp"
+#include "interop/device.hpp"
 #include "module.hpp"
 
 namespace slantile::python {
@@ -38,7 +38,7 @@ nb::object export_plan(const Plan& plan) {
 /// The GPU that a problem is for, if any.
 using Gpu = std::optional<cuda::Stream>;
 
-nb::object call_candidates(const Problem& problem, const Gpu& gpu) {
+nb::typed<nb::list, PyPlan> call_candidates(const Problem& problem, const Gpu& gpu) {
   nb::list plans;
   for (const Plan& candidate : gpu ? cuda::candidates(*gpu, problem) : candidates(problem)) {
     plans.append(export_plan(candidate));
@@ -46,12 +46,14 @@ nb::object call_candidates(const Problem& problem, const Gpu& gpu) {
   return plans;
 }
 
-nb::object call_plan(const Problem& problem, const Gpu& gpu) {
+PyPlan call_plan(const Problem& problem, const Gpu& gpu) {
   return export_plan(without_gil([&] { return gpu ? cuda::plan(*gpu, problem) : plan(problem); }));
 }
 
-nb::object call_tune(const Problem& problem, const Gpu& gpu, nb::handle on_trial) {
-  const auto report = [on_trial](const Trial& trial) {
+using OnTrial = Annotated<"collections.abc.Callable[[slantile._plan.Trial], object]">;
+
+PyPlan call_tune(const Problem& problem, const Gpu& gpu, const OnTrial& on_trial) {
+  const auto report = [&on_trial](const Trial& trial) {
     const nb::gil_scoped_acquire held;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     if (on_trial.is_none()) return;
@@ -63,9 +65,9 @@ nb::object call_tune(const Problem& problem, const Gpu& gpu, nb::handle on_trial
 }
 
 /// Defines a function that takes a Problem as keywords, and after them any `extra` ones.
-template <class... Extra, class... Annotations>
+template <class Result, class... Extra, class... Annotations>
 void def_on_problem(nb::module_& module, const char* name,
-                    nb::object (*function)(const Problem&, const Gpu&, Extra...),
+                    Result (*function)(const Problem&, const Gpu&, Extra...),
                     const Annotations&... annotations) {
   module.def(
       name,
@@ -88,7 +90,9 @@ void def_on_problem(nb::module_& module, const char* name,
       "device"_a = nb::none(), annotations...);
 }
 
-nb::object call_tile_order(int64_t rows, int64_t cols, std::string_view order, int64_t group) {
+Annotated<"numpy.typing.NDArray[numpy.int64]"> call_tile_order(int64_t rows, int64_t cols,
+                                                               std::string_view order,
+                                                               int64_t group) {
   const std::vector<int64_t> starts =
       without_gil([&] { return tile_order(rows, cols, parse_tile_order(order), group); });
   const Array result = allocate({}, Shape{rows, cols}, DType::i64);

@@ -1,8 +1,8 @@
 // flat_quant, quantize, dequantize and quant_matmul.
 #include <nanobind/stl/optional.h>
 
+#include "interop/device.hpp"
 #include "interop/operand.hpp"
-#include "interop/placement.hpp"
 #include "interop/quantized.hpp"
 #include "module.hpp"
 
@@ -47,13 +47,13 @@ int64_t factor_size(const ConstMatrix& factor, std::string_view name) {
              "; expected a square matrix of 1 to " + std::to_string(kLargestFactor) + " rows");
 }
 
-nb::object call_flat_quant(nb::handle x, nb::handle p1, nb::handle p2, nb::handle format,
-                           float clip_ratio, float dst_max,
-                           std::optional<std::string_view> strategy) {
-  Placement placement;
-  const Array values = import_array(x, "x");
-  const Array left_array = import_array(p1, "p1");
-  const std::optional<Array> right_array = import_optional(p2, "p2");
+PyQuantized call_flat_quant(nb::handle x, nb::handle p1, nb::handle p2, nb::handle format,
+                            float clip_ratio, float dst_max,
+                            std::optional<std::string_view> strategy) {
+  Device device;
+  const Array values = import_array(x, "x", device);
+  const Array left_array = import_array(p1, "p1", device);
+  const std::optional<Array> right_array = import_optional(p2, "p2", device);
   const ConstMatrix left = left_array.matrix("p1");
   const ConstMatrix right = right_array ? right_array->matrix("p2") : Matrix{};
   const int64_t m = factor_size(left, "p1");
@@ -63,9 +63,10 @@ nb::object call_flat_quant(nb::handle x, nb::handle p1, nb::handle p2, nb::handl
   const FlatQuantOptions options{clip_ratio, dst_max, import_strategy(strategy)};
   const QuantizedArrays out = allocate_quantized(values, import_format(format, "format"),
                                                  tokens.size(), m * tokens.first().cols);
-  placement.run([&](const auto&... stream) {
-    flat_quant(stream..., tokens, left, right, out.view(), options);
-  });
+  device.run([&] { flat_quant(tokens, left, right, out.view(), options); },
+             [&](const cuda::Stream& stream) {
+               cuda::flat_quant(stream, tokens, left, right, out.view(), options);
+             });
   return finish(out);
 }
 
@@ -83,45 +84,59 @@ ConstBatch as_rows(const Array& x) {
   return {tall, std::move(outer)};
 }
 
-nb::object call_quantize(nb::handle x, nb::handle format, float clip_ratio, float dst_max) {
-  Placement placement;
-  const Array values = import_array(x, "x");
+PyQuantized call_quantize(nb::handle x, nb::handle format, float clip_ratio, float dst_max) {
+  Device device;
+  const Array values = import_array(x, "x", device);
   const ConstBatch parts = as_rows(values);
   const int64_t height = parts.first().rows;
   const QuantizedArrays out = allocate_quantized(values, import_format(format, "format"),
                                                  parts.size() * height, parts.first().cols);
   const QuantizeOptions options{clip_ratio, dst_max};
-  placement.run([&](const auto&... stream) {
+  const auto for_each_part = [&](const auto& quantize_part) {
     const Quantized all = out.view();
     // With no rows there are still arguments to check.
-    if (out.rows == 0)
-      return quantize(stream..., parts.first().block(0, 0, 0, out.cols), all, options);
+    if (out.rows == 0) return quantize_part(parts.first().block(0, 0, 0, out.cols), all);
     for (int64_t index = 0; index < parts.size(); ++index) {
       Quantized part = all;
       part.codes = all.codes.block(index * height, 0, height, all.codes.cols);
       part.scales = all.scales.block(index * height, 0, height, all.scales.cols);
-      quantize(stream..., parts[index], part, options);
+      quantize_part(parts[index], part);
     }
-  });
+  };
+  device.run(
+      [&] {
+        for_each_part(
+            [&](const ConstMatrix& from, const Quantized& to) { quantize(from, to, options); });
+      },
+      [&](const cuda::Stream& stream) {
+        for_each_part([&](const ConstMatrix& from, const Quantized& to) {
+          cuda::quantize(stream, from, to, options);
+        });
+      });
   return finish(out);
 }
 
-nb::object call_dequantize(nb::handle q) {
-  Placement placement;
-  const QuantizedArrays from = import_quantized(q, "q");
+PyArray call_dequantize(const PyQuantized& q) {
+  Device device;
+  const QuantizedArrays from = import_quantized(q, "q", device);
   const Array out = allocate(from.codes, Shape{from.rows, from.cols}, DType::f32);
-  placement.run(
-      [&](const auto&... stream) { dequantize(stream..., from.view(), out.matrix("out")); });
+  device.run([&] { dequantize(from.view(), out.matrix("out")); },
+             [&](const cuda::Stream& stream) {
+               cuda::dequantize(stream, from.view(), out.matrix("out"));
+             });
   return finish(out);
 }
 
-nb::object call_quant_matmul(nb::handle xq, nb::handle wq, nb::handle bias, nb::handle out,
-                             nb::handle out_dtype) {
-  Placement placement;
-  const QuantizedArrays x = import_quantized(xq, "xq");
+using PyWeights = Annotated<"slantile._quant.Quantized | slantile._quant.PackedQuantized">;
+
+PyArray call_quant_matmul(const PyQuantized& xq, const PyWeights& wq, nb::handle bias,
+                          nb::handle out, nb::handle out_dtype) {
+  Device device;
+  const QuantizedArrays x = import_quantized(xq, "xq", device);
   const bool packed = is_packed_quantized(wq);
-  const QuantizedArrays w = packed ? import_packed_quantized(wq, "wq") : import_quantized(wq, "wq");
-  const std::optional<Array> bias_array = import_optional(bias, "bias");
+  const QuantizedArrays w =
+      packed ? import_packed_quantized(wq, "wq", device) : import_quantized(wq, "wq", device);
+  const std::optional<Array> bias_array = import_optional(bias, "bias", device);
   QuantMatmulOptions options;
   if (bias_array) options.bias = bias_array->vector("bias");
   if (nb::isinstance<nb::list>(out) || nb::isinstance<nb::tuple>(out)) {
@@ -131,17 +146,25 @@ nb::object call_quant_matmul(nb::handle xq, nb::handle wq, nb::handle bias, nb::
       out.is_none()
           ? allocate(x.codes, Shape{x.rows, w.rows},
                      out_dtype.is_none() ? DType::f32 : parse_dtype(out_dtype, "out_dtype"))
-          : import_output(out, out_dtype).front();
-  placement.run([&](const auto&... stream) {
-    if (packed)
-      return quant_matmul(stream..., x.view(), w.packed_view(), result.matrix("out"), options);
-    quant_matmul(stream..., x.view(), w.view(), result.matrix("out"), options);
-  });
+          : import_output(out, out_dtype, device).front();
+  const auto multiply_by = [&](const auto& weights) {
+    const Matrix to = result.matrix("out");
+    device.run([&] { quant_matmul(x.view(), weights, to, options); },
+               [&](const cuda::Stream& stream) {
+                 cuda::quant_matmul(stream, x.view(), weights, to, options);
+               });
+  };
+  if (packed) {
+    multiply_by(w.packed_view());
+  } else {
+    multiply_by(w.view());
+  }
   return finish(result);
 }
 
-nb::object call_flat_plan(std::string_view op, int64_t tokens, int64_t m, int64_t n, bool has_p2,
-                          std::optional<std::string_view> strategy) {
+Annotated<"slantile._quant.FlatPlan"> call_flat_plan(std::string_view op, int64_t tokens, int64_t m,
+                                                     int64_t n, bool has_p2,
+                                                     std::optional<std::string_view> strategy) {
   if (op != "flat_quant") {
     refuse(Error::Kind::value, "op",
            "is '" + std::string(op) + "'; expected 'flat_quant' with tokens, or else k");

@@ -1,13 +1,9 @@
-#include "interop/placement.hpp"
-
-#include <utility>
+#include "interop/device.hpp"
 
 #include "interop/interop.hpp"
 
 namespace slantile::python {
 namespace {
-
-thread_local Placement* current = nullptr;
 
 std::string name_of_device(int device) {
   return device == kCpu ? "the CPU" : "cuda:" + std::to_string(device);
@@ -22,31 +18,34 @@ void expect_cuda_build(std::string_view name) {
 
 }  // namespace
 
-Placement::Placement() : outer_(std::exchange(current, this)) {}
-Placement::~Placement() { current = outer_; }
+Device Device::cpu_only() {
+  Device device;
+  device.allows_cuda_ = false;
+  return device;
+}
 
-void Placement::admit(const Array& array, std::string_view name) {
+void Device::admit(const Array& array, std::string_view name) {
   if (array.device != kCpu) {
     expect_cuda_build(name);
+    if (!allows_cuda_) {
+      refuse(Error::Kind::type, name, "is on a CUDA device; expected an array in CPU memory");
+    }
     if (array.library != Library::torch) {
       refuse(Error::Kind::type, name,
              "is on a CUDA device; expected a torch tensor there, such as torch.from_dlpack gives");
     }
-    if (current == nullptr)
-      refuse(Error::Kind::type, name, "is on a CUDA device; expected an array in CPU memory");
   }
-  if (current == nullptr) return;
-  if (!current->device_) {
-    current->device_ = array.device;
-    current->first_ = name;
-  } else if (array.device != current->device_) {
+  if (!index_) {
+    index_ = array.device;
+    first_argument_ = name;
+  } else if (array.device != index_) {
     refuse(Error::Kind::value, name,
-           "is on " + name_of_device(array.device) + "; expected " +
-               name_of_device(*current->device_) + ", where " + current->first_ + " is");
+           "is on " + name_of_device(array.device) + "; expected " + name_of_device(*index_) +
+               ", where " + first_argument_ + " is");
   }
 }
 
-cuda::Stream Placement::stream() const { return {torch::current_stream(*device_), *device_}; }
+cuda::Stream Device::stream() const { return {torch::current_stream(*index_), *index_}; }
 
 std::optional<cuda::Stream> import_device(nb::handle device) {
   const std::string text = device.is_none() ? "cpu" : text_of(device);
