@@ -28,7 +28,7 @@ _BLOCK = re.compile(
     r"^(?P<fence>[ ]*(?:```+|~~~+))(?P<language>[^\n]*)\n(?P<code>.*?)^(?P=fence)[ ]*$",
     re.MULTILINE | re.DOTALL,
 )
-_CHECKOUT = ["bench", "cmake", "examples", "include", "python", "src", "tests"]
+_CHECKOUT = ["bench", "cmake", "examples", "include", "python", "src", "tests", "third_party"]
 _CHECKOUT_FILES = ["CMakeLists.txt", "LICENSE", "README.md", "pyproject.toml"]
 
 
