@@ -281,6 +281,73 @@ slantile_status slantile_packed_quant_matmul(const slantile_stream* stream, slan
                                              slantile_packed_quantized w, slantile_matrix out,
                                              const slantile_vector* bias);
 
+/* ---- Row-wise operators, on the CPU. `out` may be the very same view as `x` or `up`. */
+
+slantile_status slantile_rms_norm(slantile_matrix x, slantile_matrix out,
+                                  const slantile_vector* weight, float eps, float weight_offset);
+slantile_status slantile_layer_norm(slantile_matrix x, slantile_matrix out,
+                                    const slantile_vector* weight, const slantile_vector* bias,
+                                    float eps);
+slantile_status slantile_softmax(slantile_matrix x, slantile_matrix out);
+slantile_status slantile_log_softmax(slantile_matrix x, slantile_matrix out);
+
+enum {
+  SLANTILE_ACTIVATION_NONE,
+  SLANTILE_ACTIVATION_SILU,
+  SLANTILE_ACTIVATION_GELU,
+  SLANTILE_ACTIVATION_GELU_TANH,
+  SLANTILE_ACTIVATION_QUICK_GELU,
+  SLANTILE_ACTIVATION_RELU,
+  SLANTILE_ACTIVATION_SIGMOID,
+  SLANTILE_ACTIVATION_TANH
+};
+
+/* out = function(x) * up. */
+slantile_status slantile_activate(int function, slantile_matrix x, const slantile_matrix* up,
+                                  slantile_matrix out);
+
+/* The tables have a column for each pair that turns. A table of one entry serves all. */
+slantile_status slantile_rope(slantile_batch x, slantile_batch cos, slantile_batch sin,
+                              slantile_batch out, int interleaved);
+/* cos[t, i] = scale * cos(positions[t] * frequencies[i]), and likewise `sin`. */
+slantile_status slantile_rope_table(slantile_vector positions, slantile_vector frequencies,
+                                    slantile_matrix cos, slantile_matrix sin, double scale);
+
+enum {
+  SLANTILE_ROPE_DEFAULT,
+  SLANTILE_ROPE_LINEAR,
+  SLANTILE_ROPE_DYNAMIC,
+  SLANTILE_ROPE_LLAMA3,
+  SLANTILE_ROPE_YARN,
+  SLANTILE_ROPE_LONGROPE
+};
+
+/* transformers' `rope_parameters`. Zeros give the defaults of slantile/rowwise.hpp. */
+typedef struct {
+  int rope_type;
+  double rope_theta;
+  double partial_rotary_factor;
+  double factor;
+  int64_t max_position_embeddings;
+  int64_t original_max_position_embeddings;
+  int64_t seq_len;
+  double low_freq_factor;
+  double high_freq_factor;
+  double beta_fast;
+  double beta_slow;
+  double mscale;
+  double mscale_all_dim;
+  int no_truncate;
+  double attention_factor;
+  const double* short_factor;
+  const double* long_factor;
+  int64_t factor_count; /* the length of those two */
+} slantile_rope_parameters;
+
+/* Writes `count` frequencies, at most head_dim / 2, and the scale for slantile_rope_table. */
+slantile_status slantile_rope_frequencies(int64_t head_dim, slantile_rope_parameters parameters,
+                                          double* frequencies, int64_t* count, double* scale);
+
 /* ---- Tensor-parallel products, on the CPU. slantile/mpi_group.h runs them over MPI. */
 
 typedef struct {

@@ -12,5 +12,6 @@
 #include "slantile/pack.hpp"
 #include "slantile/plan.hpp"
 #include "slantile/quant.hpp"
+#include "slantile/rowwise.hpp"
 #include "slantile/runtime.hpp"
 #include "slantile/tile_order.hpp"

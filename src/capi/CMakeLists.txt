@@ -1,5 +1,5 @@
-target_sources(slantile PRIVATE arguments.cpp dist.cpp plans.cpp products.cpp quant.cpp status.cpp
-               views.cpp)
+target_sources(slantile PRIVATE arguments.cpp dist.cpp plans.cpp products.cpp quant.cpp rowwise.cpp
+               status.cpp views.cpp)
 
 # Both shared libraries are linked from the static one's objects.
 add_library(slantile_shared SHARED $<TARGET_OBJECTS:slantile>)

@@ -53,43 +53,47 @@ void add_vector_sets(std::vector<Isa>& isas) {
   const bool f16c = has_bit(Leaf(1, 0).c, 29);
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !f16c) return;
   const EncodeKernels* encode = &kAvx2QuantKernels.encode;
-  isas.push_back({"avx2", &kAvx2Kernels, encode, &kAvx2QuantKernels});
+  isas.push_back({"avx2", &kAvx2Kernels, &kAvx2RowwiseKernels, encode, &kAvx2QuantKernels});
 
   const unsigned later = Leaf(7, 0).a >= 1 ? Leaf(7, 1).a : 0;
-  if (has_bit(later, 4)) isas.push_back({"avx_vnni", &kAvx2Kernels, encode, &kAvxVnniQuantKernels});
+  if (has_bit(later, 4))
+    isas.push_back(
+        {"avx_vnni", &kAvx2Kernels, &kAvx2RowwiseKernels, encode, &kAvxVnniQuantKernels});
 
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
     return;
   }
   encode = &kAvx512QuantKernels.encode;
-  isas.push_back({"avx512", &kAvx512Kernels, encode, &kAvx512QuantKernels});
+  isas.push_back({"avx512", &kAvx512Kernels, &kAvx512RowwiseKernels, encode, &kAvx512QuantKernels});
   if (!__builtin_cpu_supports("avx512vnni")) return;
-  isas.push_back({"avx512_vnni", &kAvx512Kernels, encode, &kVnniQuantKernels});
+  isas.push_back(
+      {"avx512_vnni", &kAvx512Kernels, &kAvx512RowwiseKernels, encode, &kVnniQuantKernels});
   if (!has_bit(later, 5)) return;
   // AMD's cores multiply pairs as fast as single values. Intel's are no faster than with FMAs.
-  isas.push_back({"avx512_bf16", &kAvx512Kernels, encode, &kVnniQuantKernels, &kAvx512PairKernels,
-                  __builtin_cpu_is("amd") == 0});
+  isas.push_back({"avx512_bf16", &kAvx512Kernels, &kAvx512RowwiseKernels, encode,
+                  &kVnniQuantKernels, &kAvx512PairKernels, __builtin_cpu_is("amd") == 0});
 
   // AMX-BF16, AMX-TILE and AMX-INT8.
   const unsigned amx = Leaf(7, 0).d;
   if (!has_bit(amx, 22) || !has_bit(amx, 24) || !has_bit(amx, 25) || !system_keeps_tiles()) return;
   // These have never run on real hardware.
-  isas.push_back(
-      {"amx", &kAvx512Kernels, encode, &kAmxQuantKernels, &kAmxPairKernels, true, ask_for_tiles});
+  isas.push_back({"amx", &kAvx512Kernels, &kAvx512RowwiseKernels, encode, &kAmxQuantKernels,
+                  &kAmxPairKernels, true, ask_for_tiles});
 }
 
 #elif defined(__aarch64__)
 
 void add_vector_sets(std::vector<Isa>& isas) {
   const EncodeKernels* encode = &kNeonQuantKernels.encode;
-  isas.push_back({"neon", &kNeonKernels, encode, &kNeonQuantKernels});
+  isas.push_back({"neon", &kNeonKernels, &kNeonRowwiseKernels, encode, &kNeonQuantKernels});
 #if defined(__linux__)
   // HWCAP_ASIMDDP and HWCAP2_I8MM, which older headers lack.
   if ((getauxval(AT_HWCAP) & 1U << 20) == 0) return;
-  isas.push_back({"neon_dotprod", &kNeonKernels, encode, &kDotprodQuantKernels});
+  isas.push_back(
+      {"neon_dotprod", &kNeonKernels, &kNeonRowwiseKernels, encode, &kDotprodQuantKernels});
   if ((getauxval(AT_HWCAP2) & 1U << 13) == 0) return;
-  isas.push_back({"neon_i8mm", &kNeonKernels, encode, &kI8mmQuantKernels});
+  isas.push_back({"neon_i8mm", &kNeonKernels, &kNeonRowwiseKernels, encode, &kI8mmQuantKernels});
 #endif
 }
 
@@ -104,8 +108,8 @@ void add_vector_sets(std::vector<Isa>& /*isas*/) {}
 std::span<const Isa> isas_here() {
   // Never destroyed: another thread may still be in a call while the process exits.
   static const auto* const isas = [] {
-    auto* found = new std::vector<Isa>{
-        {"portable", &kPortableKernels, &kPortableQuantKernels.encode, &kPortableQuantKernels}};
+    auto* found = new std::vector<Isa>{{"portable", &kPortableKernels, &kPortableRowwiseKernels,
+                                        &kPortableQuantKernels.encode, &kPortableQuantKernels}};
     add_vector_sets(*found);
     return found;
   }();

@@ -8,12 +8,14 @@
 #include "cpu/gemm/bf16/kernels.hpp"
 #include "cpu/gemm/int/kernels.hpp"
 #include "cpu/gemm/kernels.hpp"
+#include "cpu/rowwise/kernels.hpp"
 
 namespace slantile::cpu {
 
 struct Isa {
   std::string_view name;
   const KernelTable* kernels;
+  const RowwiseKernels* rowwise;
   const EncodeKernels* encode;
   const QuantKernels* quant;
   const PairKernels* pairs = nullptr;

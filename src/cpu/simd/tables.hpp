@@ -4,6 +4,7 @@
 #include "cpu/gemm/bf16/kernels.hpp"
 #include "cpu/gemm/int/kernels.hpp"
 #include "cpu/gemm/kernels.hpp"
+#include "cpu/rowwise/kernels.hpp"
 
 namespace slantile::cpu {
 
@@ -11,6 +12,11 @@ extern const KernelTable kPortableKernels;
 extern const KernelTable kNeonKernels;
 extern const KernelTable kAvx2Kernels;
 extern const KernelTable kAvx512Kernels;
+
+extern const RowwiseKernels kPortableRowwiseKernels;
+extern const RowwiseKernels kNeonRowwiseKernels;
+extern const RowwiseKernels kAvx2RowwiseKernels;
+extern const RowwiseKernels kAvx512RowwiseKernels;
 
 extern const QuantKernels kPortableQuantKernels;
 extern const QuantKernels kNeonQuantKernels;

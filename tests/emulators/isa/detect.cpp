@@ -10,12 +10,14 @@ namespace slantile::cpu {
 std::span<const Isa> isas_here() {
   static constexpr const EncodeKernels* kEncode = &kAvx2QuantKernels.encode;
   static constexpr std::array kIsas{
-      Isa{"portable", &kPortableKernels, &kPortableQuantKernels.encode, &kPortableQuantKernels},
-      Isa{"avx2", &kAvx2Kernels, kEncode, &kAvx2QuantKernels},
-      Isa{"avx_vnni", &kAvx2Kernels, kEncode, &kAvxVnniQuantKernels},
-      Isa{"avx512_bf16", &kAvx2Kernels, kEncode, &kAvx2QuantKernels, &kAvx512PairKernels, true},
-      Isa{"amx", &kAvx2Kernels, kEncode, &kAmxQuantKernels, &kAmxPairKernels, true,
-          model::ask_for_tiles},
+      Isa{"portable", &kPortableKernels, &kPortableRowwiseKernels, &kPortableQuantKernels.encode,
+          &kPortableQuantKernels},
+      Isa{"avx2", &kAvx2Kernels, &kAvx2RowwiseKernels, kEncode, &kAvx2QuantKernels},
+      Isa{"avx_vnni", &kAvx2Kernels, &kAvx2RowwiseKernels, kEncode, &kAvxVnniQuantKernels},
+      Isa{"avx512_bf16", &kAvx2Kernels, &kAvx2RowwiseKernels, kEncode, &kAvx2QuantKernels,
+          &kAvx512PairKernels, true},
+      Isa{"amx", &kAvx2Kernels, &kAvx2RowwiseKernels, kEncode, &kAmxQuantKernels, &kAmxPairKernels,
+          true, model::ask_for_tiles},
   };
   return kIsas;
 }
