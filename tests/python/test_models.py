@@ -1,5 +1,6 @@
 """Quantising, saving and loading."""
 
+import contextlib
 import copy
 import errno
 import json
@@ -101,6 +102,36 @@ def test_a_shared_input_is_transformed_once(finished, monkeypatch):
         module._forward_pre_hooks.clear()
     assert torch.equal(logits(model), shared)
     assert len(calls) == 2 * 4 + 2 * 7
+
+
+def halve(_, args, *output):
+    args[0].data.mul_(0.5)
+
+
+def wrap(mlp):
+    mlp.gate_proj = torch.nn.Sequential(torch.nn.ReLU(inplace=True), mlp.gate_proj)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda mlp: mlp.gate_proj.register_forward_pre_hook(halve),
+        lambda mlp: mlp.gate_proj.register_forward_hook(halve),
+        lambda mlp: mlp.register_forward_pre_hook(halve),
+        lambda mlp: torch.nn.modules.module.register_module_forward_pre_hook(halve),
+        wrap,
+    ],
+    ids=["before a layer", "after a layer", "on the parent", "global", "wrapper"],
+)
+def test_editing_a_shared_input_in_place_takes_effect(finished, edit, mode):
+    mlp, x = models.load(finished).model.layers[0].mlp, torch.randn(5, 48)
+    unedited, (sharing,) = mlp(x), mlp._forward_pre_hooks
+    with edit(mlp) or contextlib.nullcontext(), mode():
+        edited = mlp(x.clone())
+        del mlp._forward_pre_hooks[sharing]
+        assert torch.equal(edited, mlp(x.clone()))
+    assert not torch.equal(edited, unedited)
 
 
 def test_a_loaded_model_copies_compiles_and_runs_in_16_bits(finished, tmp_path):

@@ -27,6 +27,8 @@ struct Torch {
       : tensor_type(module.attr("Tensor")),
         empty(module.attr("empty")),
         is_grad_enabled(module.attr("is_grad_enabled")),
+        forward_ad(module.attr("autograd").attr("forward_ad")),
+        is_transformed(module.attr("_C").attr("_functorch").attr("is_gradtrackingtensor")),
         increment_version(module.attr("autograd").attr("graph").attr("increment_version")),
         cpu(module.attr("device")("cpu")),
         exchange(find_exchange(tensor_type)) {
@@ -38,11 +40,14 @@ struct Torch {
   nb::object tensor_type;
   nb::object empty;
   nb::object is_grad_enabled;
+  nb::object forward_ad;
+  nb::object is_transformed;
   nb::object increment_version;
   nb::object cpu;
   const DLPackExchangeAPI* exchange;
   std::array<nb::object, static_cast<size_t>(DType::u64) + 1> dtypes;
   nb::object requires_grad = interned("requires_grad");
+  nb::object current_level = interned("_current_level");
   nb::object is_neg = interned("is_neg");
   nb::object empty_keywords = nb::make_tuple(interned("dtype"), interned("device"));
 };
@@ -60,6 +65,26 @@ const Torch* find_torch() {
 }
 
 bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
+
+/// Throws if autograd follows `tensor`, since a result made from its memory would be a constant.
+void refuse_derivatives(nb::handle tensor, std::string_view name, Access access) {
+  const bool backward = is_true(loaded->is_grad_enabled());
+  // Parameters require grad by default, so that flag alone does not keep them from being packed.
+  if (backward && access != Access::detached && is_true(tensor.attr(loaded->requires_grad))) {
+    refuse(Error::Kind::value, name,
+           "requires grad, which this call would lose; use torch.no_grad(), or "
+           "torch.ops.slantile from slantile.torch");
+  }
+  const bool forward = nb::cast<int>(loaded->forward_ad.attr(loaded->current_level)) >= 0;
+  // Where torch.func's transforms are nested, a tensor shows only the innermost one's derivative.
+  if ((backward || forward) && is_true(loaded->is_transformed(tensor))) {
+    refuse(Error::Kind::value, name,
+           "belongs to a torch.func transform, whose derivative this call would lose");
+  }
+  if (forward && !nb::object(loaded->forward_ad.attr("unpack_dual")(tensor)[1]).is_none()) {
+    refuse(Error::Kind::value, name, "has a forward-mode derivative, which this call would lose");
+  }
+}
 
 }  // namespace
 
@@ -89,12 +114,7 @@ Array view(nb::handle tensor, std::string_view name) {
 }
 
 Array import(nb::handle tensor, std::string_view name, Access access) {
-  if (access != Access::detached && is_true(tensor.attr(loaded->requires_grad)) &&
-      is_true(loaded->is_grad_enabled())) {
-    refuse(Error::Kind::value, name,
-           "requires grad, which this call would lose; use torch.no_grad(), or "
-           "torch.ops.slantile from slantile.torch");
-  }
+  refuse_derivatives(tensor, name, access);
   // DLPack leaves out the flag by which torch negates a tensor lazily.
   const bool negated = is_true(tensor.attr(loaded->is_neg)());
   if (negated && access == Access::write) {

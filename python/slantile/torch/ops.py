@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from slantile import _core
+from slantile.torch.registry import operator
 
-DEVICES = ("cpu", "cuda")
 _Gradients = tuple[Tensor | None, ...]
 
 
@@ -30,7 +30,7 @@ def _summed_to(operand: Tensor, left: Tensor, right: Tensor, alpha: float) -> Te
     return product.sum_to_size(operand.shape).to(operand.dtype)
 
 
-@torch.library.custom_op("slantile::matmul", mutates_args=(), device_types=DEVICES)
+@operator
 def matmul(
     a: Tensor,
     b: Tensor,
@@ -70,7 +70,7 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> _Gradients:
         b, grad = b.unsqueeze(-1), grad.unsqueeze(-1)
     if a.ndim == 1:
         a, grad = a.unsqueeze(-2), grad.unsqueeze(-2)
-    if b.ndim == 2:  # one long sum for b, instead of a [K, N] partial sum for each batch entry
+    if b.ndim == 2:  # The gradient of b is then one product, with no [K, N] sum for each entry.
         a, grad = a.flatten(0, -2), grad.flatten(0, -2)
 
     grad_a = grad_b = grad_bias = None
@@ -78,7 +78,7 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> _Gradients:
         grad_a = _summed_to(a, grad, b.mT, ctx.alpha).reshape(a_shape)
     if ctx.needs_input_grad[1] and b.stride(-1) == 1:
         grad_b = _summed_to(b, a.mT, grad, ctx.alpha).reshape(b_shape)
-    elif ctx.needs_input_grad[1]:  # laid out as b is, which spares autograd a transposing copy
+    elif ctx.needs_input_grad[1]:  # A gradient in b's layout spares autograd a transposing copy.
         grad_b = _summed_to(b.mT, grad.mT, a, ctx.alpha).mT.reshape(b_shape)
     if ctx.bias_dtype is not None and ctx.needs_input_grad[2]:
         rows = grad.flatten(0, -2)
@@ -89,7 +89,7 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> _Gradients:
 matmul.register_autograd(_matmul_backward, setup_context=_save_matmul)
 
 
-@torch.library.custom_op("slantile::dot", mutates_args=(), device_types=DEVICES)
+@operator
 def dot(x: Tensor, y: Tensor) -> Tensor:
     """The sum of x * y, as a float32 tensor with no dimensions."""
     result = _core.dot(x, y)
@@ -113,7 +113,7 @@ def _dot_backward(ctx: Any, grad: Tensor) -> _Gradients:
 dot.register_autograd(_dot_backward, setup_context=_save_dot)
 
 
-@torch.library.custom_op("slantile::masked_bmm", mutates_args=(), device_types=DEVICES)
+@operator
 def masked_bmm(
     a: Tensor,
     b: Tensor,
@@ -162,7 +162,7 @@ def _below(lengths: Tensor, size: int) -> Tensor:
 
 
 def _zero_invalid(x: Tensor, rows: Tensor | None, col_lengths: Tensor | None) -> Tensor:
-    """Selects instead of multiplying, since padding may hold NaN."""
+    """Zeroes the padding by selection, since it may hold NaN, which a product would keep."""
     if rows is not None:
         x = torch.where(rows.unsqueeze(-1), x, 0)
     if col_lengths is not None:
@@ -178,7 +178,7 @@ def _masked_bmm_backward(ctx: Any, grad: Tensor) -> _Gradients:
             _left_for(grad, b), b.mT, mask, lengths, k_lengths, n_lengths, ctx.alpha, a.dtype
         )
     if ctx.needs_input_grad[1]:
-        # The rows become the depth, which the operator can cut short but cannot mask.
+        # This product sums over the rows. The operator can shorten that axis but cannot mask it.
         rows = None if mask is None else mask != 0
         if b.ndim == 2:
             rows = rows if lengths is None else _below(lengths, a.shape[1])
@@ -196,7 +196,7 @@ def _masked_bmm_backward(ctx: Any, grad: Tensor) -> _Gradients:
 masked_bmm.register_autograd(_masked_bmm_backward, setup_context=_save_masked_bmm)
 
 
-@torch.library.custom_op("slantile::grouped_matmul", mutates_args=(), device_types=DEVICES)
+@operator
 def grouped_matmul(
     a: Tensor, b: Tensor, group_sizes: Tensor, out_dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -210,11 +210,11 @@ def _(a: Tensor, b: Tensor, group_sizes: Tensor, out_dtype: torch.dtype | None =
     return a.new_empty((a.shape[0], b.shape[-1]), dtype=out_dtype)
 
 
-@torch.library.custom_op("slantile::_grouped_weight_grad", mutates_args=(), device_types=DEVICES)
+@operator
 def _grouped_weight_grad(
     a: Tensor, grad: Tensor, group_sizes: Tensor, out_dtype: torch.dtype
 ) -> Tensor:
-    """a[group].T @ grad[group] for each group. An operator, since a graph cannot read the sizes."""
+    """a[group].T @ grad[group]. It is an operator because traced code cannot read the sizes."""
     sizes = group_sizes.tolist()
     result = a.new_empty((len(sizes), a.shape[1], grad.shape[1]), dtype=out_dtype)
     if sizes:

@@ -5,24 +5,31 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
 
 from slantile import _core
 from slantile._quant import PackedQuantized, Quantized
 from slantile.torch import layers, quant_ops
 
-# Weights are widened to float32 this many values at a time.
+# Weights are converted to float32 this many values at a time.
 _VALUES_PER_STEP = 1 << 22
 # The attribute of a tensor under which SharedInput leaves (layers, their tokens).
 _SHARED_TOKENS = "_slantile_tokens"
 
 
+def _is_transformed() -> bool:
+    """Whether tensors may carry derivatives that their `requires_grad` does not show."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def _needs_operators() -> bool:
-    return torch.compiler.is_compiling() or layers.is_observed()
+    return torch.compiler.is_compiling() or layers.is_observed() or _is_transformed()
 
 
 @torch.library.custom_op("slantile::_refuse_gradient", mutates_args=())
 def _refuse_gradient(grad: Tensor, cols: int) -> Tensor:
-    """An operator, so that a compiled model fails when `backward` runs, not when it is traced."""
+    """Raises inside an operator, so that a compiled model fails in `backward`, not in tracing."""
     raise RuntimeError("FlatQuantLinear has no gradient: it is for inference")
 
 
@@ -34,14 +41,27 @@ def _(grad: Tensor, cols: int) -> Tensor:
 class _NoGradient(torch.autograd.Function):
     """Keeps a result in the graph. A detached one would silently spoil the model's gradients."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, result: Tensor, input: Tensor) -> Tensor:
-        ctx.cols = input.shape[-1]
+    def forward(result: Tensor, input: Tensor) -> Tensor:
         return result.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.cols = inputs[1].shape[-1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
         return None, _refuse_gradient(grad, ctx.cols)
+
+
+class _NoDerivative(_NoGradient):
+    """Refuses forward mode too. It is a separate class because torch.compile rejects a `jvp`."""
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        raise NotImplementedError("FlatQuantLinear has no derivative: it is for inference")
 
 
 class FlatQuantLinear(nn.Module):
@@ -133,7 +153,7 @@ class FlatQuantLinear(nn.Module):
             raise ValueError(
                 f"input has shape {list(input.shape)}; expected [..., {self.in_features}]"
             )
-        # Two dimensions, so that [batch, M, N] is never taken for tokens of M x N.
+        # The input is flattened so that flat_quant never reads [batch, M, N] as tokens of M x N.
         rows = input.detach().reshape(-1, self.in_features)
         return rows.to(self.p1.dtype) if torch.is_autocast_enabled(input.device.type) else rows
 
@@ -174,7 +194,9 @@ class FlatQuantLinear(nn.Module):
         else:
             result = _core.quant_matmul(tokens, self.weight, bias=self.bias, out_dtype=input.dtype)
         result = result.view(*input.shape[:-1], self.out_features)
-        if input.requires_grad and torch.is_grad_enabled():
+        if _is_transformed():
+            result = _NoDerivative.apply(result, input)
+        elif input.requires_grad and torch.is_grad_enabled():
             result = _NoGradient.apply(result, input)
         return result
 
@@ -190,11 +212,29 @@ class FlatQuantLinear(nn.Module):
 class SharedInput:
     """A forward pre-hook that quantises a module's input once, for layers with one transform.
 
-    The tokens travel on a new view of the input, so they last for that call and no layer has state.
+    The quantised tokens are attached to a new view of the input, so they last for that call and no
+    layer has state. Where other code could edit the input in between, each layer quantises its own.
     """
 
     def __init__(self, readers: Sequence[FlatQuantLinear]) -> None:
         self.readers = tuple(readers)
+
+    def _is_alone(self, module: nn.Module) -> bool:
+        """Whether no other hook or wrapper sees the input after this hook.
+
+        An edit cannot be detected afterwards: neither inference mode nor `.data` counts versions.
+        """
+        if torch_module._global_forward_pre_hooks or torch_module._global_forward_hooks:
+            return False
+        if module._forward_hooks or list(module._forward_pre_hooks.values())[-1] is not self:
+            return False
+        children = list(module._modules.values())
+        for layer in self.readers:
+            if layer._forward_pre_hooks or layer._forward_hooks or "forward" in layer.__dict__:
+                return False
+            if layer not in children:
+                return False
+        return True
 
     def _tagged(self, input: Tensor) -> Tensor:
         view = input.view_as(input)
@@ -204,6 +244,8 @@ class SharedInput:
     def __call__(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if not self._is_alone(module):
+            return args, kwargs
         if args:
             return (self._tagged(args[0]), *args[1:]), kwargs
         return args, {**kwargs, "hidden_states": self._tagged(kwargs["hidden_states"])}
@@ -211,7 +253,7 @@ class SharedInput:
 
 def _inverse_transposed(factor: Tensor, name: str) -> Tensor:
     wide = factor.double()
-    # Past this, float32 weights lose more to rounding than 4-bit codes do.
+    # Above this condition number, float32 rounding costs the weights more than 4-bit codes do.
     if not wide.isfinite().all() or not torch.linalg.cond(wide) < 2.0**20:
         raise ValueError(f"{name} is singular, nearly so, or not finite; expected it to invert")
     inverse: Tensor = torch.linalg.inv(wide)

@@ -1,6 +1,6 @@
 """The quantised operators as `torch.ops.slantile.*`. They have no gradients.
 
-An operator cannot take a dataclass, so a Quantized travels as its fields.
+An operator cannot take a dataclass, so a Quantized is passed as its fields.
 """
 
 import math
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from slantile import _core
 from slantile._quant import PackedQuantized, Quantized
-from slantile.torch.ops import DEVICES
+from slantile.torch.registry import operator
 
 
 def _empty_fields(like: Tensor, format: str, rows: int, cols: int) -> tuple[Tensor, Tensor]:
@@ -28,7 +28,7 @@ def weight_format(format: str) -> str:
     return "int4" if format == "int8" else format
 
 
-@torch.library.custom_op("slantile::flat_quant", mutates_args=(), device_types=DEVICES)
+@operator
 def flat_quant(
     x: Tensor,
     p1: Tensor,
@@ -57,7 +57,7 @@ def _(
     return _empty_fields(x, format, rows, cols)
 
 
-@torch.library.custom_op("slantile::quantize", mutates_args=(), device_types=DEVICES)
+@operator
 def quantize(
     x: Tensor, format: str = "int4", clip_ratio: float = 1.0, dst_max: float = 0.0
 ) -> tuple[Tensor, Tensor]:
@@ -77,7 +77,7 @@ def _plain(codes: Tensor, scales: Tensor, format: str, cols: int) -> Quantized:
     return Quantized(codes, scales, format, (len(codes), cols))
 
 
-@torch.library.custom_op("slantile::dequantize", mutates_args=(), device_types=DEVICES)
+@operator
 def dequantize(codes: Tensor, scales: Tensor, format: str, cols: int) -> Tensor:
     """The float32 values of rows of `cols` codes."""
     result: Tensor = _core.dequantize(_plain(codes, scales, format, cols))
@@ -89,7 +89,7 @@ def _(codes: Tensor, scales: Tensor, format: str, cols: int) -> Tensor:
     return codes.new_empty((codes.shape[0], cols), dtype=torch.float32)
 
 
-@torch.library.custom_op("slantile::quant_matmul", mutates_args=(), device_types=DEVICES)
+@operator
 def quant_matmul(
     x_codes: Tensor,
     x_scales: Tensor,
@@ -100,7 +100,7 @@ def quant_matmul(
     bias: Tensor | None = None,
     out_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """x @ w.T + bias. `format` is that of x. Packed weights are known by their four dimensions."""
+    """x @ w.T + bias. `format` is that of x. `w_codes` has four dimensions if it is packed."""
     rows, cols = w_shape
     kind = PackedQuantized if w_codes.ndim == 4 else Quantized
     weights = kind(w_codes, w_scales, weight_format(format), (rows, cols))
