@@ -1,6 +1,6 @@
 """Splits the attention heads and MLP channels of a Llama-style model among ranks."""
 
-import dataclasses
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -8,21 +8,13 @@ from torch import Tensor, nn
 import slantile as st
 from slantile.torch.layers import Linear
 from slantile.torch.parallel import ColumnParallelLinear, RowParallelLinear, share_of
+from slantile.torch.split_check import Cut, check_cuts
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-# The last of each is split by its inputs, and the others by their outputs.
+# A block's last projection is split by its inputs, and the others by their outputs.
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
-
-
-@dataclasses.dataclass
-class _Cut:
-    """What this rank keeps of one attention or MLP block."""
-
-    block: Any
-    features: dict[str, range]
-    shares_keys: bool = False  # other ranks hold the same key and value head
 
 
 def _check_block(name: str, block: nn.Module, projections: tuple[str, ...], head_dim: int) -> None:
@@ -39,12 +31,12 @@ def _check_block(name: str, block: nn.Module, projections: tuple[str, ...], head
             )
 
 
-def _cut_mlp(name: str, block: Any, rank: int, size: int) -> _Cut:
+def _cut_mlp(name: str, block: Any, rank: int, size: int) -> Cut:
     _check_block(name, block, _MLP, head_dim=0)
-    return _Cut(block, dict.fromkeys(_MLP, share_of(block.down_proj.in_features, rank, size)))
+    return Cut(name, block, dict.fromkeys(_MLP, share_of(block.down_proj.in_features, rank, size)))
 
 
-def _cut_attention(name: str, block: Any, rank: int, size: int) -> _Cut:
+def _cut_attention(name: str, block: Any, rank: int, size: int) -> Cut:
     """A key and value head stays with its query heads, or is copied if ranks outnumber them."""
     width = getattr(block, "head_dim", 0)
     if not width or not hasattr(block, "num_key_value_groups"):
@@ -68,11 +60,14 @@ def _cut_attention(name: str, block: Any, rank: int, size: int) -> _Cut:
         keys = range(key, key + 1)
         queries = range(key * per_key + within.start, key * per_key + within.stop)
     wide = [range(part.start * width, part.stop * width) for part in (queries, keys, keys, queries)]
-    return _Cut(block, dict(zip(_ATTENTION, wide, strict=True)), shares_keys=size > key_heads)
+    return Cut(name, block, dict(zip(_ATTENTION, wide, strict=True)), shares_keys=size > key_heads)
 
 
 def _sum_gradient(parameter: Tensor, rows: range, count: int, options: dict[str, Any]) -> None:
-    """For `rows` of a parameter with `count`, where each copy of a row sees only some heads."""
+    """Sums the gradient of a parameter over the ranks that hold copies of it.
+
+    Each copy serves only that rank's heads. `parameter` is `rows` of a tensor with `count` rows.
+    """
 
     def summed(grad: Tensor) -> Tensor:
         whole = grad.new_zeros((count, *grad.shape[1:]))
@@ -80,14 +75,14 @@ def _sum_gradient(parameter: Tensor, rows: range, count: int, options: dict[str,
         total: Tensor = st.dist.matmul_all_reduce(grad.new_ones(1, 1), whole.view(1, -1), **options)
         return total.view_as(whole)[rows.start : rows.stop]
 
-    # A hook needs the flag only to be added, and then serves if training begins later.
+    # torch adds a hook only while requires_grad is set. The hook stays, in case training starts.
     was_trained = parameter.requires_grad
     parameter.requires_grad_(True).register_hook(summed)
     parameter.requires_grad_(was_trained)
 
 
-def _apply(cut: _Cut, options: dict[str, Any]) -> None:
-    block, last = cut.block, list(cut.features)[-1]
+def _apply(cut: Cut, options: dict[str, Any]) -> None:
+    block, last = cut.block, cut.last
     for name, features in cut.features.items():
         whole = getattr(block, name)
         kind = RowParallelLinear if name == last else ColumnParallelLinear
@@ -96,25 +91,15 @@ def _apply(cut: _Cut, options: dict[str, Any]) -> None:
         if cut.shares_keys and name in ("k_proj", "v_proj"):
             for parameter in shard.parameters():
                 _sum_gradient(parameter, features, whole.out_features, shard.options)
+    for name, value in cut.attributes.items():
+        setattr(block, name, value)
     if last == "o_proj":
-        block.num_key_value_groups = block.q_proj.out_features // block.k_proj.out_features
         for name, norm in block.named_parameters():
             if name.partition(".")[0] not in cut.features:
                 _sum_gradient(norm, range(len(norm)), len(norm), block.o_proj.options)
 
 
-def shard_llama(
-    model: _Model, group: Any = None, *, wire_dtype: object = "float32", timeout: float = 300
-) -> _Model:
-    """Keep only this rank's part of every attention and MLP projection, in place.
-
-    Every rank starts from the same model, passes it the same input, and gets the same output.
-    Blocks are found by the names that Llama, Mistral and Qwen give their projections. If one cannot
-    be split, nothing is changed.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is of type {type(model).__name__}; expected a torch.nn.Module")
-    rank, size = st.dist.rank_and_size(group)
+def _find_cuts(model: nn.Module, rank: int, size: int) -> list[Cut]:
     cuts = []
     for projections, cut in ((_ATTENTION, _cut_attention), (_MLP, _cut_mlp)):
         blocks = [
@@ -126,6 +111,31 @@ def shard_llama(
         cuts += [cut(*block, (rank + turn) % size, size) for turn, block in enumerate(blocks)]
     if not cuts:
         raise ValueError(f"model has no block with {', '.join(_ATTENTION)} or {', '.join(_MLP)}")
-    for each in cuts:
-        _apply(each, {"group": group, "wire_dtype": wire_dtype, "timeout": timeout})
+    return cuts
+
+
+def shard_llama(
+    model: _Model,
+    group: Any = None,
+    *,
+    wire_dtype: object = "float32",
+    timeout: float = 300,
+    example_inputs: Mapping[str, Any] | None = None,
+) -> _Model:
+    """Keep only this rank's part of every attention and MLP projection, in place.
+
+    Every rank starts from the same model, passes it the same input, and gets the same output.
+    Blocks are found by the names that Llama, Mistral and Qwen give their projections, and are run
+    on a few tokens to check that their heads or channels are independent. If one cannot be split,
+    nothing is changed. `example_inputs` are keyword arguments for that run of `model`. They are
+    needed only outside transformers, for blocks that take more than the hidden states.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is of type {type(model).__name__}; expected a torch.nn.Module")
+    rank, size = st.dist.rank_and_size(group)
+    if size > 1:
+        # All ranks check the same rank's part, so that they all reach the same verdict.
+        check_cuts(model, _find_cuts(model, size - 1, size), example_inputs)
+    for cut in _find_cuts(model, rank, size):
+        _apply(cut, {"group": group, "wire_dtype": wire_dtype, "timeout": timeout})
     return model
