@@ -11,7 +11,7 @@ from torch import nn  # noqa: E402
 from torch.nn.utils import prune  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
-from slantile.torch import accelerate  # noqa: E402
+from slantile.torch import accelerate, layers  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit:FutureWarning")
 
@@ -158,6 +158,22 @@ def forward_derivative(network, x):
 @torch.no_grad()
 def test_what_slantile_cannot_run_goes_to_torch(model, stock, x, use):
     assert torch.equal(use(model, x), use(stock, x))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_gpu_is_left_to_torch_unless_asked(stock, x, mode, monkeypatch):
+    """The tensors only claim to be on a GPU, so both libraries can multiply them."""
+    theirs, ours = stock(x), by_hand(stock, x)
+    assert not torch.equal(theirs, ours)
+    monkeypatch.setattr(layers, "_HAS_CUDA", True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    with mode():
+        assert torch.equal(accelerate(stock)(x), theirs)
+        assert torch.equal(accelerate(stock, cuda=True)(x), ours)
+    monkeypatch.setattr(layers, "_HAS_CUDA", False)
+    with pytest.raises(ValueError, match="built without CUDA"):
+        accelerate(stock, cuda=True)
 
 
 def test_subclasses_are_left_alone():

@@ -1,4 +1,4 @@
-"""GPT-2's linear layer. Apart from the others, because importing it imports transformers."""
+"""GPT-2's linear layer. It has a module of its own because it imports transformers."""
 
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D as StockConv1D

@@ -1,7 +1,7 @@
 """Linear layers that multiply with slantile.
 
-A layer is converted by changing its class and nothing else. It reads its own `weight` in place at
-every call, so there is no second copy to go stale, and whatever handles parameters is unaffected.
+A layer is converted by changing its class. It reads its own `weight` in place at every call, so
+there is no second copy to go stale, and whatever handles parameters is unaffected.
 """
 
 import sys
@@ -21,10 +21,16 @@ _Model = TypeVar("_Model", bound=nn.Module)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PLAIN_TYPES = (Tensor, Parameter)
 _HAS_CUDA = _core.has_cuda
+_USES_CUDA = "_slantile_cuda"  # The attribute in which a layer keeps `accelerate`'s `cuda`.
 
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_autocasting = torch._C._is_any_autocast_enabled
 _is_tracing = torch._C._is_tracing
+
+
+def _runs_on(tensor: Tensor, layer: nn.Module) -> bool:
+    """Whether the tensor is on the CPU, or on a GPU that `accelerate` was asked to use."""
+    return tensor.is_cpu or (_HAS_CUDA and tensor.is_cuda and getattr(layer, _USES_CUDA, False))
 
 
 def _is_supported(tensor: Tensor, compiling: bool) -> bool:
@@ -32,7 +38,6 @@ def _is_supported(tensor: Tensor, compiling: bool) -> bool:
     kind = type(tensor)
     return (
         (kind in _PLAIN_TYPES or (compiling and kind is torch._subclasses.FakeTensor))
-        and (tensor.is_cpu or (_HAS_CUDA and tensor.is_cuda))
         and tensor.dtype in _DTYPES
         and tensor.layout is torch.strided
         and not tensor.is_nested
@@ -48,7 +53,7 @@ def _affine_in_general(x: Tensor, layer: Any, transposed: bool) -> Tensor | None
     weight, bias = layer.weight, layer.bias
     tensors = (x, weight) if bias is None else (x, weight, bias)
     compiling = torch.compiler.is_compiling()
-    if not all(_is_supported(tensor, compiling) for tensor in tensors):
+    if not all(_is_supported(tensor, compiling) and _runs_on(tensor, layer) for tensor in tensors):
         return None
     if torch._C._are_functorch_transforms_active() or (not compiling and is_observed()):
         return None
@@ -70,8 +75,9 @@ def _affine_in_general(x: Tensor, layer: Any, transposed: bool) -> Tensor | None
 
 def affine(x: Tensor, layer: nn.Module, transposed: bool) -> Tensor | None:
     """x @ weight + bias, or x @ weight.T + bias; None for a call that is better left to torch."""
-    # Decoding comes here hundreds of times a token, with caches that the weights have just emptied.
-    # So plain inference asks torch as little as it can, and lets the library refuse odd tensors.
+    # Decoding makes hundreds of calls a token, each after the weights have evicted Python's data
+    # from the CPU's caches. So this path for plain inference makes few checks of its own, and
+    # relies on the extension's TypeError for tensors that slantile cannot read.
     if not (is_dynamo_compiling() or is_grad_enabled() or _is_autocasting() or is_observed()):
         parameters = layer._parameters
         weight, bias = parameters.get("weight"), parameters.get("bias", NotImplemented)
@@ -79,7 +85,7 @@ def affine(x: Tensor, layer: nn.Module, transposed: bool) -> Tensor | None:
             type(x) is Tensor
             and type(weight) is Parameter
             and (bias is None or type(bias) is Parameter)
-            and (x.is_cpu or (_HAS_CUDA and x.is_cuda))
+            and _runs_on(x, layer)
         ):
             try:
                 result: Tensor = _core.linear(x, weight, bias, transposed)
@@ -97,14 +103,17 @@ class Linear(nn.Linear):
         return super().forward(input) if result is None else result
 
 
-def accelerate(model: _Model) -> _Model:
+def accelerate(model: _Model, *, cuda: bool = False) -> _Model:
     """Route the model's `nn.Linear` and `Conv1D` layers through slantile, in place.
 
     Subclasses of those layers are left alone, since they may compute something else. A converted
-    layer hands to torch any call that slantile cannot run, such as one in float64.
+    layer hands to torch any call that slantile cannot run, such as one in float64. Calls on a GPU
+    go to torch too, unless `cuda` is true.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is of type {type(model).__name__}; expected a torch.nn.Module")
+    if cuda and not _HAS_CUDA:
+        raise ValueError("cuda is true, but this slantile was built without CUDA")
     replacements: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: Linear}
     if "transformers.pytorch_utils" in sys.modules:
         from slantile.torch import conv1d
@@ -113,4 +122,6 @@ def accelerate(model: _Model) -> _Model:
     for module in model.modules():
         if type(module) in replacements:
             module.__class__ = replacements[type(module)]
+        if type(module) in replacements.values():
+            setattr(module, _USES_CUDA, cuda)
     return model

@@ -24,7 +24,7 @@ def share_of(count: int, rank: int, size: int) -> range:
 
 
 def _parameter_gradients(ctx: Any, grad: Tensor, x: Tensor, weight: Tensor) -> _Gradients:
-    """From all the rows of the output's gradient and of the input."""
+    """The gradients of the weight and the bias. `grad` and `x` hold the rows of all ranks."""
     grad_weight = grad_bias = None
     if ctx.needs_input_grad[1]:
         grad_weight = st.matmul(grad.T, x, out_dtype=weight.dtype)
@@ -90,7 +90,7 @@ class _RowProduct(torch.autograd.Function):
 
 
 class _Shard(nn.Module):
-    _axis: int  # of the weight [out, in] that is split
+    _axis: int  # The axis of the weight [out, in] that is split.
 
     def __init__(
         self,
@@ -122,7 +122,7 @@ class _Shard(nn.Module):
 
         def part_of(whole: Tensor, axis: int) -> nn.Parameter:
             part = whole.detach()
-            if axis < whole.ndim:  # a row-parallel layer's bias stays whole
+            if axis < whole.ndim:  # A row-parallel layer's bias stays whole.
                 part = part.narrow(axis, features.start, len(features))
             copy = part.clone(memory_format=torch.contiguous_format)
             return nn.Parameter(copy, whole.requires_grad)
@@ -133,7 +133,7 @@ class _Shard(nn.Module):
         self.train(linear.training)
 
     def _operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The input as rows, and all three in autocast's type if it is on."""
+        """The input as rows, the weight and the bias. Autocast converts the first two."""
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         if not torch.is_autocast_enabled(x.device.type):
             return rows, self.weight, self.bias

@@ -218,6 +218,6 @@ def test_accelerate():
     x = normal(3, 72)
     with torch.no_grad():
         expected = st.matmul(x, layer.weight.T, bias=layer.bias)
-    result = slantile.torch.accelerate(layer)(x)
+    result = slantile.torch.accelerate(layer, cuda=True)(x)
     assert "slantile" in type(result.grad_fn).__name__
     assert_same(result, expected)
