@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -43,16 +44,14 @@ def test_ceilings_are_measured_on_every_instruction_set(isa):
 
 
 @pytest.mark.parametrize("name", ["avx512_vnni", "avx512_bf16", "amx"])
-def test_native_bf16_has_its_own_ceiling_and_goal(monkeypatch, session, name):
+def test_native_bf16_has_its_own_ceiling(monkeypatch, session, name):
     info = st.info() | {"isa": name, "isas": ["portable", "avx512_vnni", "avx512_bf16", "amx"]}
     monkeypatch.setattr(st, "info", lambda: info)
-    shape, usual = matmul.Shape(17, 8, 8), {"FMA ceiling": 0.5, "read ceiling": 0.8}
-    monkeypatch.setitem(matmul._TARGETS, shape, usual)
+    shape = matmul.Shape(17, 8, 8)
     for dtype in ("bfloat16", "float16"):
         native = dtype == "bfloat16" and name != "avx512_vnni"
         case = matmul.against_peers(shape, session, dtype)
         assert [each.name for each in case.ceilings] == [f"{'bf16' if native else 'FMA'} ceiling"]
-        assert case.targets == ({BEST_PEER: 1.0, "read ceiling": 0.8} if native else usual)
 
 
 def test_ceilings_refuse_bad_arguments():
@@ -91,17 +90,16 @@ def test_ratios_use_medians_and_the_fastest_peer():
         ],
         "GFLOP/s",
         [CeilingTiming("limit", "GB/s", 1e9, [1e9, 2e9, 0.1e9])],
-        {BEST_PEER: 1.6, "slow": 4, "absent": 1},
     )
     assert result.ratios == pytest.approx({"slow": 4, "inexact": 1.5, BEST_PEER: 1.5, "limit": 0.5})
-    assert result.verdicts == {BEST_PEER: False, "slow": True}
+    assert result.nearest_ceiling == "limit"
     assert not result.failures
-    assert not result.crowded
+    assert not result.oversubscribed
     result.ceilings[0].core_shares = [0.5, 1, 0.5]
-    assert result.crowded
+    assert result.oversubscribed
 
 
-def test_contenders_take_turns_and_hopeless_peers_are_left_out(monkeypatch):
+def test_contenders_take_turns_and_very_slow_peers_are_left_out(monkeypatch):
     clock, calls = [0.0], []
     monkeypatch.setattr(timer.time, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(timer, "_wait_for_idle_workers", lambda: None)
@@ -115,7 +113,7 @@ def test_contenders_take_turns_and_hopeless_peers_are_left_out(monkeypatch):
 
             return Contender(name, run, ours=name == "ours")
 
-        costs = {"ours": 0.1, "close": 0.2, "slow": 1, "hopeless": 100}
+        costs = {"ours": 0.1, "close": 0.2, "slow": 1, "very slow": 100}
         return Case([contender(*each) for each in costs.items()], lambda *_: 0, work)
 
     full = case(1)
@@ -124,7 +122,7 @@ def test_contenders_take_turns_and_hopeless_peers_are_left_out(monkeypatch):
     at_full_size = [name for name, work in calls if work == 1]
     assert at_full_size == ["ours", "close", "slow", "ours", "close", "ours", "close"]
     assert [bool(each.note) for each in result.timings] == [False, False, True, True]
-    assert result.ratios == pytest.approx({"close": 2, "slow": 10, "hopeless": 1000, BEST_PEER: 2})
+    assert result.ratios == pytest.approx({"close": 2, "slow": 10, "very slow": 1000, BEST_PEER: 2})
 
 
 def check_everyone_is_right(session, build, dtype="bfloat16"):
@@ -137,14 +135,18 @@ def check_everyone_is_right(session, build, dtype="bfloat16"):
 
 @pytest.mark.parametrize("dtype", data.DTYPES)
 @pytest.mark.parametrize("shape", [matmul.Shape(3, 40, 56), matmul.Shape(19, 40, 56, "row")])
-def test_every_matmul_peer_computes_the_product(session, shape, dtype):
-    check_everyone_is_right(
-        session, lambda *args: matmul.against_peers(shape, *args, packed=True), dtype
+@pytest.mark.parametrize("packed", [False, True])
+def test_every_matmul_peer_computes_the_product(session, shape, dtype, packed):
+    result = check_everyone_is_right(
+        session, lambda *args: matmul.against_peers(shape, *args, packed=packed), dtype
     )
+    if session.peers.torch and session.peers.torch.backends.mkldnn.is_available():
+        onednn = [each.name for each in result.timings if each.name.startswith("oneDNN")]
+        assert {name.endswith("packed") for name in onednn} == {packed}
 
 
 DENSE, BATCH = matmul.Shape(20, 32, 48), masked.Shape(5, 9, 32, 48)
-TOKENS = flat_quant.Shape(9, 8, 12)
+TOKENS, QUANTIZED = flat_quant.Shape(9, 8, 12), matmul.Shape(5, 256, 64)
 ROWS = {
     "odd": lambda *args: matmul.odd_against_even(DENSE, *args),
     "threads": lambda *args: matmul.two_threads_against_one(DENSE, *args),
@@ -155,7 +157,7 @@ ROWS = {
     "dot": lambda session, _dtype: dot.against_peers(1000, session, "float32"),
     "flat": lambda *args: flat_quant.against_peers(TOKENS, *args, compiled=False),
     "flat-mxfp4": lambda *args: flat_quant.mxfp4_against_int4(TOKENS, *args),
-    "layer": lambda *args: quant.whole_layer(DENSE, "int4", *args),
+    "layer": lambda *args: quant.whole_layer(QUANTIZED, "int8", *args),
     "orders": lambda *args: orders.each_order(DENSE, 16, *args),
     "entries": lambda *args: growth.more_entries("grouped_matmul", BATCH, *args),
 }
@@ -167,12 +169,23 @@ def test_every_kind_of_row_runs(session, name):
 
 
 @pytest.mark.parametrize("format", ["int4", "int8", "mxfp4"])
-def test_every_4_bit_peer_computes_the_product(session, format):
-    if not (session.peers.ggml or (session.peers.torch and format != "mxfp4")):
+@pytest.mark.parametrize("build", [quant.from_codes, quant.from_floats])
+def test_every_4_bit_peer_computes_the_product(session, build, format):
+    has_ggml = session.peers.ggml and build is quant.from_floats
+    if not (has_ggml or (session.peers.torch and format != "mxfp4")):
         pytest.skip("no peer for this format is installed")
-    check_everyone_is_right(
-        session, lambda *args: quant.against_peers(matmul.Shape(5, 256, 64), format, *args)
-    )
+    check_everyone_is_right(session, lambda *args: build(QUANTIZED, format, *args))
+
+
+@pytest.mark.parametrize(("build", "timed"), [(quant.from_codes, 0), (quant.from_floats, 1)])
+def test_quantisation_is_timed_on_both_sides_or_on_neither(session, monkeypatch, build, timed):
+    quantize = mock.Mock(wraps=st.quantize)
+    monkeypatch.setattr(st, "quantize", quantize)
+    ours, *peers = build(QUANTIZED, "int8", session, "float32").contenders
+    ours.run(0)
+    assert quantize.call_count == timed
+    # ggml always quantises inside its product, and oneDNN never does.
+    assert not [each for each in peers if each.name.startswith("oneDNN" if timed else "ggml")]
 
 
 def test_scratch_beyond_the_bound_fails(session, monkeypatch):
@@ -205,6 +218,9 @@ def test_the_command_runs_with_no_optional_package():
     output = json.loads(done.stdout)
     (row,) = output["suites"]["matmul"]["rows"]
     assert "torch" not in output["peers"]
+    assert "NumPy via f32" in row["ratios"]
+    assert b"The conversion is timed" in b" ".join(done.stderr.split())
+    assert b"pip install torch" in b" ".join(done.stderr.split())
     assert row["row"] == "20x32x48 bf16"
     assert len(row["contenders"][0]["samples"]) == len(row["ceilings"][0]["samples"]) == 2
 

@@ -1,4 +1,4 @@
-"""What a suite hands over to be timed, and what it gets back."""
+"""The comparisons that a suite defines, and the results of timing them."""
 
 import dataclasses
 import statistics
@@ -20,13 +20,16 @@ class Ceiling:
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    """`run(turn)` does the job once. Turns count up, so that it can rotate through operands."""
+    """One implementation of a job.
+
+    `run(turn)` does the job once. `turn` counts the calls, so `run` can rotate through operands.
+    """
 
     name: str
     run: Callable[[int], Any]
-    ours: bool = False  # a wrong result then fails the benchmark
-    threads: int | None = None  # for ours, if not all
-    # In place of the case's, for a contender that does another job.
+    ours: bool = False  # whether this is slantile, whose wrong result fails the benchmark
+    threads: int | None = None  # slantile's thread count, if not the default
+    # These replace the case's values when the contender's job has another size or result.
     work: float | None = None
     check: Callable[[Any, int], float] | None = None
 
@@ -42,10 +45,8 @@ class Case:
     unit: str = "GFLOP/s"
     # How much one call asks of each ceiling: operations, or bytes.
     ceilings: dict[Ceiling, float] = dataclasses.field(default_factory=dict)
-    # The least ratio to BEST_PEER, to a named contender or to a named ceiling.
-    targets: dict[str, float] = dataclasses.field(default_factory=dict)
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # A small job with the same contenders, to find those that would take minutes over this one.
+    # The timer runs this smaller job first, to find peers that would take minutes at full size.
     preview: "Case | None" = None
 
 
@@ -75,9 +76,9 @@ class Timing:
 class CeilingTiming:
     name: str
     unit: str
-    demand: float
+    demand: float  # the operations or bytes of one call of the subject
     samples: list[float]  # operations or bytes a second
-    # The share of a core that each thread had. A ceiling's loop would use all of it.
+    # CPU time over wall time for each thread, which is 1 when every thread has its own core.
     core_shares: list[float] = dataclasses.field(default_factory=list)
 
     @property
@@ -90,9 +91,9 @@ class Result:
     timings: list[Timing]
     unit: str
     ceilings: list[CeilingTiming] = dataclasses.field(default_factory=list)
-    targets: dict[str, float] = dataclasses.field(default_factory=dict)
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
-    broken_promises: list[str] = dataclasses.field(default_factory=list)
+    # Guarantees of the library that the run found broken, such as the bound on scratch memory.
+    violations: list[str] = dataclasses.field(default_factory=list)
     label: str = ""
     trace: list[tuple[str, float, float]] = dataclasses.field(default_factory=list)  # of one call
 
@@ -102,7 +103,7 @@ class Result:
 
     @property
     def best_peer(self) -> Timing | None:
-        """An inexact peer counts too: leaving it out could only flatter the subject."""
+        """The fastest peer. An inexact one counts, since leaving it out would favour slantile."""
         return max(self.timings[1:], key=lambda timing: timing.rate, default=None)
 
     @property
@@ -116,20 +117,20 @@ class Result:
         return ratios
 
     @property
-    def verdicts(self) -> dict[str, bool]:
-        """Whether each target is met. One whose peer did not run has no verdict."""
-        ratios = self.ratios
-        return {name: ratios[name] >= goal for name, goal in self.targets.items() if name in ratios}
+    def nearest_ceiling(self) -> str | None:
+        """The name of the ceiling that the subject comes closest to, and so is limited by."""
+        names = (ceiling.name for ceiling in self.ceilings)
+        return max(names, key=self.ratios.__getitem__, default=None)
 
     @property
-    def crowded(self) -> bool:
+    def oversubscribed(self) -> bool:
         """Whether the threads had to share cores, with each other or with other programs."""
         shares = [share for ceiling in self.ceilings for share in ceiling.core_shares]
         return bool(shares) and statistics.median(shares) < _LEAST_CORE_SHARE
 
     @property
     def failures(self) -> list[str]:
-        return self.broken_promises + [
+        return self.violations + [
             f"{timing.name} is wrong: its error is {timing.error:.3g} times what is allowed"
             for timing in self.timings
             if timing.ours and not timing.right

@@ -1,4 +1,4 @@
-"""The ceilings that the suites share."""
+"""The hardware's peak rates of arithmetic and of reading memory, which the suites share."""
 
 import functools
 
@@ -7,7 +7,7 @@ from slantile import _core
 from slantile.bench.case import Ceiling
 
 READ_BYTES = 2**30
-NATIVE_BF16 = ("avx512_bf16", "amx")
+_NATIVE_BF16 = ("avx512_bf16", "amx")
 
 
 @functools.cache
@@ -21,5 +21,6 @@ INT8 = Ceiling("int8 ceiling", "GOP/s", _core.measure_int8_rate)
 READ = Ceiling("read ceiling", "GB/s", lambda _seconds: _read_probe().measure())
 
 
-def of_products(dtype: str) -> Ceiling:
-    return BF16 if dtype == "bfloat16" and st.info()["isa"] in NATIVE_BF16 else FMA
+def arithmetic_ceiling(dtype: str) -> Ceiling:
+    """The ceiling of the instructions that multiply this type on the active instruction set."""
+    return BF16 if dtype == "bfloat16" and st.info()["isa"] in _NATIVE_BF16 else FMA

@@ -1,4 +1,4 @@
-"""`slantile bench`."""
+"""`slantile bench`: its options, the choice of rows, and the run."""
 
 import argparse
 import contextlib
@@ -72,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check_memory(shape: matmul.Shape) -> None:
-    """The operands and the result, each in its own type and in float32."""
+    """Refuses a shape whose matrices, in their own type and in float32, exceed the memory."""
     needed = 8 * (shape.m * shape.k + shape.k * shape.n + shape.m * shape.n)
     if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         raise ValueError(f"{shape} needs {needed / 2**30:.3g} GiB, more than this machine has")
@@ -135,7 +135,7 @@ def _measure(jobs: list[_Job], session: suite.Session, log: Console) -> list[rep
         TextColumn("{task.description} {task.fields[step]}"),
     )
     for done, (name, row, dtype) in enumerate(jobs):
-        # Redrawn between samples only: a refresh thread would disturb the timings.
+        # The bar is redrawn only between samples: a refresh thread would disturb the timings.
         with Progress(
             *columns,
             console=console,
@@ -191,7 +191,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     with contextlib.ExitStack() as stack:
-        if args.plot:  # whatever would stop the picture is found before the work
+        if args.plot:  # checked first, so that a bad name does not waste the measurements
             if args.plot.suffix.lower() not in _PICTURES:
                 raise ValueError(f"{args.plot}: expected a picture named {', '.join(_PICTURES)}")
             plot = importlib.import_module(f"slantile.bench.{'timeline' if on_ranks else 'plot'}")
@@ -201,6 +201,8 @@ def run(args: argparse.Namespace) -> int:
         log = Console(stderr=args.json, markup=False, highlight=False, emoji=False)
         log.print(machine)
         log.print("Each ratio is the speed of a row's first contender over that line's.")
+        if any(name in ("matmul", "masked", "quant") for name, _, _ in jobs):
+            log.print(*session.peers.caveats(), sep="\n")
         reports = _measure(jobs, session, log)
         if args.json:
             suites = {each.name: report.as_json(each) for each in reports}

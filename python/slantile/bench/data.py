@@ -21,12 +21,12 @@ _POOL = 2**21
 _RUN = 65521
 _CHECKED_ROWS = 48
 _CHECKED_COLS = 384
-# Of sum(|a * b|). With random signs, float32 sums in any order stay far inside it.
+# This is a share of sum(|a * b|). With random signs, float32 sums in any order stay far below it.
 _SUM_TOLERANCE = 2e-6
 
 
 def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Zeros on a cache line's edge, as a framework would place them, and already paged in."""
+    """Returns zeros that are aligned to a cache line, as in a framework, and already paged in."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.full(size + 64, 0, np.uint8)
     start = -memory.ctypes.data % 64
@@ -39,7 +39,7 @@ def _pool(dtype: str) -> Array:
 
 
 def normal(shape: tuple[int, ...], dtype: str, seed: int) -> Array:
-    """Normal values, in runs from random places in a pool: drawing each would take seconds."""
+    """Copies runs of normal values from a pool, since drawing every value would take seconds."""
     array = aligned(shape, DTYPES[dtype])
     flat = array.reshape(-1)
     rng = np.random.default_rng(seed)
@@ -57,8 +57,8 @@ def to_numpy(result: Any) -> Array:
     return array
 
 
-def _some_of(count: int, most: int) -> Array:
-    """Indices that include both edges, where tiles are partial."""
+def _sample_indices(count: int, most: int) -> Array:
+    """The sample includes the first and last index, because tiles are partial at the edges."""
     if count <= most:
         return np.arange(count)
     return np.unique([0, count - 1, *np.random.default_rng(count).integers(count, size=most)])
@@ -70,7 +70,10 @@ def product_error(result: Any, a: Array, b: Array) -> float:
     got = to_numpy(result)
     if got.shape != (a.shape[0], b.shape[1]):
         return math.inf
-    rows, cols = _some_of(got.shape[0], _CHECKED_ROWS), _some_of(got.shape[1], _CHECKED_COLS)
+    rows, cols = (
+        _sample_indices(got.shape[0], _CHECKED_ROWS),
+        _sample_indices(got.shape[1], _CHECKED_COLS),
+    )
     left, right = a[rows].astype(np.float64), b[:, cols].astype(np.float64)
     exact = left @ right
     limits = ml_dtypes.finfo(got.dtype)  # type: ignore[no-untyped-call]

@@ -1,7 +1,6 @@
-"""ggml's 4-bit product through ctypes, from the libraries that llama-cpp-python builds.
+"""ggml's 4-bit products through ctypes, from the libraries that llama-cpp-python builds.
 
-Installing that package from source builds them for this processor. The weights go to ggml's
-repacking buffer, as llama.cpp puts them.
+Installing that package from source builds them for this processor.
 """
 
 import contextlib
@@ -15,12 +14,11 @@ from typing import Any
 
 import numpy as np
 
-import slantile as st
 from slantile.bench.data import Array
 
 _F32 = 0
-# By our format: ggml's name and number for the type that holds the same values.
-TYPES = {"int4": ("Q4_0", 2), "mxfp4": ("MXFP4", 39)}
+# These are the values of `enum ggml_type`, by the name that ggml's functions use.
+_TYPE_IDS = {"q4_0": 2, "q4_K": 12, "iq4_xs": 23, "mxfp4": 39}
 _CONTEXT_BYTES = 2**20  # for descriptions of tensors, not their data
 
 
@@ -37,6 +35,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
     "new_graph": (c_void_p, c_void_p),
     "build_forward_expand": (None, c_void_p, c_void_p),
+    "row_size": (c_size_t, c_int, c_int64),
+    "quantize_chunk": (c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p),
     "get_data": (c_void_p, c_void_p),
     "backend_cpu_init": (c_void_p,),
     "backend_cpu_reg": (c_void_p,),
@@ -48,22 +48,11 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_alloc_ctx_tensors_from_buft": (c_void_p, c_void_p, c_void_p),
     "backend_buffer_free": (None, c_void_p),
     "backend_tensor_set": (None, c_void_p, c_void_p, c_size_t, c_size_t),
+    "backend_supports_op": (c_bool, c_void_p, c_void_p),
     "backend_graph_compute": (c_int, c_void_p, c_void_p),
     "log_set": (None, c_void_p, c_void_p),
 }
 _SILENCE = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_message: None)
-
-
-def blocks_of(wq: st.Quantized) -> Array:
-    """The same weights as ggml's blocks: a scale, then element i and element i + 16 in byte i."""
-    rows = wq.shape[0]
-    first, second = np.moveaxis(wq.codes.reshape(rows, -1, 2, 8), 2, 0)
-    codes = np.stack([first & 15 | second << 4, first >> 4 | second & 0xF0], axis=-1)
-    codes = codes.reshape(rows, -1, 16)
-    if wq.format == "mxfp4":
-        return np.concatenate([wq.scales[..., None], codes], axis=-1)
-    scales = wq.scales.astype(np.float16).view(np.uint8).reshape(rows, 1, 2)
-    return np.concatenate([np.broadcast_to(scales, (*codes.shape[:2], 2)), codes ^ 0x88], axis=-1)
 
 
 class Ggml:
@@ -96,10 +85,25 @@ class Ggml:
                 return int(kind)
         raise ValueError("this ggml was built without repacking; reinstall llama-cpp-python")
 
-    def matmul(self, x: Array, blocks: Array, format: str) -> Callable[[], Array]:
-        """A call that multiplies float32 `x` by its own copy of the weights, into one buffer.
+    def quantize(self, weights: Array, type_name: str) -> tuple[Array, Array]:
+        """Returns ggml's blocks for float32 `weights`, and the values that the blocks hold."""
+        ggml, type_id = self._library, _TYPE_IDS[type_name]
+        values = np.array(weights, np.float32, order="C")
+        blocks = np.empty((len(values), ggml.row_size(type_id, values.shape[1])), np.uint8)
+        ggml.quantize_chunk(type_id, values.ctypes.data, blocks.ctypes.data, 0, *values.shape, None)
+        ggml[f"dequantize_row_{type_name}"](
+            c_void_p(blocks.ctypes.data), c_void_p(values.ctypes.data), c_int64(values.size)
+        )
+        return blocks, values
 
-        ggml takes no quantised activations: each call rounds `x` to 8 bits itself.
+    def matmul(
+        self, x: Array, blocks: Array, type_name: str, *, repack: bool
+    ) -> Callable[[], Array] | None:
+        """Returns a call that multiplies float32 `x` by its own copy of the weights.
+
+        Each call quantises `x` to 8 bits, since ggml takes no quantised activations. With `repack`
+        the weights are interleaved first, as by llama.cpp's option of that name. The result is None
+        if ggml cannot repack this type on this processor.
         """
         ggml = self._library
         (m, k), n = x.shape, len(blocks)
@@ -110,21 +114,27 @@ class Ggml:
             owned.callback(ggml.free, context)
             return context
 
-        def allocate(context: int, kind: int, tensor: int, values: Array) -> None:
+        def allocate(context: int, kind: int) -> None:
             buffer = ggml.backend_alloc_ctx_tensors_from_buft(context, kind)
             if not buffer:
                 raise MemoryError
             owned.callback(ggml.backend_buffer_free, buffer)
-            ggml.backend_tensor_set(tensor, values.ctypes.data, 0, values.nbytes)
 
-        of_weights, of_graph = new_context(), new_context()
-        weights = ggml.new_tensor_2d(of_weights, TYPES[format][1], k, n)
-        allocate(of_weights, self._repacking, weights, np.ascontiguousarray(blocks))
-        activations = ggml.new_tensor_2d(of_graph, _F32, k, m)
-        product = ggml.mul_mat(of_graph, weights, activations)
-        graph = ggml.new_graph(of_graph)
+        plain = ggml.backend_cpu_buffer_type()
+        weight_context, graph_context = new_context(), new_context()
+        weights = ggml.new_tensor_2d(weight_context, _TYPE_IDS[type_name], k, n)
+        allocate(weight_context, self._repacking if repack else plain)
+        activations = ggml.new_tensor_2d(graph_context, _F32, k, m)
+        product = ggml.mul_mat(graph_context, weights, activations)
+        if not ggml.backend_supports_op(self._backend, product):
+            owned.close()
+            return None
+        graph = ggml.new_graph(graph_context)
         ggml.build_forward_expand(graph, product)
-        allocate(of_graph, ggml.backend_cpu_buffer_type(), activations, np.ascontiguousarray(x))
+        allocate(graph_context, plain)
+        for tensor, values in ((weights, blocks), (activations, x)):
+            dense = np.ascontiguousarray(values)
+            ggml.backend_tensor_set(tensor, dense.ctypes.data, 0, dense.nbytes)
         out = np.ctypeslib.as_array((ctypes.c_float * n * m).from_address(ggml.get_data(product)))
 
         def run() -> Array:

@@ -32,7 +32,7 @@ class Mkl:
         if not paths:
             raise ModuleNotFoundError(name="mkl")
         self._library = ctypes.CDLL(str(paths[0]))
-        # With Intel's OpenMP it would fight torch's workers, which convert its operands.
+        # MKL shares torch's OpenMP pool. A second pool would compete with it for the cores.
         self._library.MKL_Set_Threading_Layer(_GNU_THREADS)
         self._library.MKL_Set_Num_Threads(threads)
 

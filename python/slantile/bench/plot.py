@@ -10,6 +10,10 @@ from slantile.bench.case import BEST_PEER, Result
 from slantile.bench.report import SuiteReport, format_rate
 
 _SUBJECT, _PEER, _CEILING = "#0b6bcb", "#a9b1ba", "#c2410c"
+_LEGEND = (
+    "Longer is faster. Dashed: the nearest ceiling. *: timed once. "
+    "via f32: includes converting to float32."
+)
 
 
 def _draw_row(axes: Axes, suite: str, result: Result, slots: int) -> None:
@@ -20,9 +24,8 @@ def _draw_row(axes: Axes, suite: str, result: Result, slots: int) -> None:
     labels = [format_rate(each.rate) + ("" if each.right else " (inexact)") for each in timings]
     backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
     axes.bar_label(bars, labels, padding=3, fontsize=8, bbox=backing)
-    notes = [f"{ratios[BEST_PEER]:.2f}x the best other"] if BEST_PEER in ratios else []
-    if result.ceilings:
-        limit = max((each.name for each in result.ceilings), key=ratios.__getitem__)
+    notes = [f"{ratios[BEST_PEER]:.2f}x the best peer"] if BEST_PEER in ratios else []
+    if limit := result.nearest_ceiling:
         rates.append(result.subject.rate / ratios[limit])
         axes.axvline(rates[-1], color=_CEILING, linestyle="--", linewidth=1)
         notes.append(f"{ratios[limit]:.0%} of the {limit}")
@@ -45,5 +48,5 @@ def draw(path: Path, suites: list[SuiteReport], title: str) -> None:
     for index, (suite, result) in enumerate(rows):
         _draw_row(figure.add_subplot(down, across, index + 1), suite, result, slots)
     figure.suptitle(title, fontsize=10, parse_math=False)
-    figure.supxlabel("Longer is faster. Dashed: the nearest ceiling. *: timed once.", fontsize=8)
+    figure.supxlabel(_LEGEND, fontsize=8)
     figure.savefig(path, dpi=120)

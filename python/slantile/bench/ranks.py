@@ -20,7 +20,7 @@ def _under_torchrun() -> bool:
 
 
 def launched_rank() -> int | None:
-    """None unless a launcher started this process as one of several."""
+    """Returns this process's rank if a launcher started it as one of several, or else None."""
     for rank, size in (_TORCHRUN,) if _under_torchrun() else _MPIRUN:
         if int(os.environ.get(size, 1)) > 1:
             return int(os.environ[rank])
@@ -36,11 +36,11 @@ class Ranks(Protocol):
     def all_gather(self, part: Array, whole: Array) -> None: ...
     def reduce_scatter(self, whole: Array, part: Array) -> None: ...
     def all_reduce(self, whole: Array) -> None: ...
-    def largest(self, value: float) -> float:
-        """Of all ranks' values. It is a barrier too."""
+    def max_over_ranks(self, value: float) -> float:
+        """Returns the maximum over all ranks, and so also acts as a barrier."""
 
-    def pass_round(self, token: Array) -> None:
-        """From rank 0 to rank 1 and back."""
+    def ping_pong(self, token: Array) -> None:
+        """Sends the token from rank 0 to rank 1 and back."""
 
 
 class _Mpi:
@@ -59,12 +59,12 @@ class _Mpi:
     def all_reduce(self, whole: Array) -> None:
         self.group.Allreduce(self._mpi.IN_PLACE, whole)
 
-    def largest(self, value: float) -> float:
+    def max_over_ranks(self, value: float) -> float:
         values = np.array([value], np.float64)
         self.group.Allreduce(self._mpi.IN_PLACE, values, self._mpi.MAX)
         return float(values[0])
 
-    def pass_round(self, token: Array) -> None:
+    def ping_pong(self, token: Array) -> None:
         if self.group.rank == 0:
             self.group.Send(token, 1)
             self.group.Recv(token, 1)
@@ -73,7 +73,7 @@ class _Mpi:
             self.group.Send(token, 0)
 
 
-def _take_own_cores() -> None:
+def _pin_to_cores() -> None:
     """mpirun binds its ranks; torchrun leaves them to compete. Gloo's threads inherit the cores."""
     cores = sorted(os.sched_getaffinity(0))
     count = int(os.environ["LOCAL_WORLD_SIZE"])
@@ -87,7 +87,7 @@ class _Gloo:
     group = None
 
     def __init__(self) -> None:
-        _take_own_cores()
+        _pin_to_cores()
         self._tensor = importlib.import_module("torch").from_numpy
         self._dist = importlib.import_module("torch.distributed")
         self._dist.init_process_group("gloo")
@@ -102,12 +102,12 @@ class _Gloo:
     def all_reduce(self, whole: Array) -> None:
         self._dist.all_reduce(self._tensor(whole))
 
-    def largest(self, value: float) -> float:
+    def max_over_ranks(self, value: float) -> float:
         values = np.array([value], np.float64)
         self._dist.all_reduce(self._tensor(values), self._dist.ReduceOp.MAX)
         return float(values[0])
 
-    def pass_round(self, token: Array) -> None:
+    def ping_pong(self, token: Array) -> None:
         tensor = self._tensor(token)
         if self._dist.get_rank() == 0:
             self._dist.send(tensor, 1)

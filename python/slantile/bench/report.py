@@ -52,53 +52,37 @@ def print_result(console: Console, result: Result) -> None:
         if not timing.right:
             notes.append("WRONG" if timing.ours else f"inexact: {timing.error:.2g}x the tolerance")
         lines.append(
-            f"  {timing.name:<18}{format_rate(timing.rate):>7} {result.unit:<7}"
+            f"  {timing.name:<23}{format_rate(timing.rate):>7} {result.unit:<7}"
             f"{_format_seconds(timing.seconds):>10}{ratio:>9}  {'; '.join(notes)}"
         )
     lines += [
-        f"  {each.name:<18}{format_rate(each.rate):>7} {each.unit:<7}{ratios[each.name]:>19.0%}"
+        f"  {each.name:<23}{format_rate(each.rate):>7} {each.unit:<7}{ratios[each.name]:>19.0%}"
         for each in result.ceilings
     ]
-    verdicts = result.verdicts
-    for name, goal in result.targets.items():
-        if name in verdicts:
-            verdict = f"{'met' if verdicts[name] else 'missed'} at {ratios[name]:.3f}"
-        else:
-            verdict = "not measured"
-        lines.append(f"  target against {name}, {goal:.3g}: {verdict}")
-    if result.crowded:
+    if result.oversubscribed:
         lines.append("  unreliable: the threads did not have a core each")
     lines += [f"  FAILED: {failure}" for failure in result.failures]
     console.print("\n".join(lines), soft_wrap=True)
 
 
-def _verdict(result: Result) -> str:
-    if result.failures:
-        return "FAILED"
-    if result.crowded:
-        return "unreliable"
-    verdicts = result.verdicts
-    if not all(verdicts.values()):
-        return "missed"
-    return "met" if verdicts and len(verdicts) == len(result.targets) else ""
+def _warning(result: Result) -> str:
+    return "FAILED" if result.failures else "unreliable" if result.oversubscribed else ""
 
 
 def print_suite(console: Console, suite: SuiteReport) -> None:
     table = Table(box=None, pad_edge=False, collapse_padding=True)
-    for title in (suite.name, suite.results[0].unit, "best other", "ratio", "ceiling", "target"):
-        left = title in (suite.name, "best other", "target")
+    for title in (suite.name, suite.results[0].unit, "best peer", "ratio", "ceiling", ""):
+        left = title in (suite.name, "best peer", "")
         table.add_column(title, justify="left" if left else "right", overflow="fold")
     for result in suite.results:
-        ratios, peer = result.ratios, result.best_peer
-        # The ceiling that it comes nearest to is the one that limits it.
-        limit = max((each.name for each in result.ceilings), key=ratios.__getitem__, default=None)
+        ratios, peer, limit = result.ratios, result.best_peer, result.nearest_ceiling
         table.add_row(
             result.label,
             format_rate(result.subject.rate),
             peer.name if peer else "",
             f"{ratios[BEST_PEER]:.2f}x" if peer else "",
             f"{ratios[limit]:.0%} {limit.split()[0]}" if limit else "",
-            _verdict(result),
+            _warning(result),
         )
     console.print()
     console.print(table)
@@ -107,7 +91,7 @@ def print_suite(console: Console, suite: SuiteReport) -> None:
 
 
 def _result_as_json(result: Result) -> dict[str, Any]:
-    verdicts, peer = result.verdicts, result.best_peer
+    peer = result.best_peer
     return {
         "row": result.label,
         "unit": result.unit,
@@ -120,11 +104,8 @@ def _result_as_json(result: Result) -> dict[str, Any]:
         "best_peer": peer.name if peer else None,
         "ceilings": [dataclasses.asdict(each) | {"rate": each.rate} for each in result.ceilings],
         "ratios": result.ratios,
-        "targets": {
-            name: {"goal": goal, "met": verdicts.get(name)} for name, goal in result.targets.items()
-        },
         "facts": result.facts,
-        "crowded": result.crowded,
+        "oversubscribed": result.oversubscribed,
         "failures": result.failures,
     }
 

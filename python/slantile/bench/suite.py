@@ -1,4 +1,4 @@
-"""The registry of suites, and what one is made of.
+"""The registry of benchmark suites, and the rows that they consist of.
 
 A suite is a module with `rows()`, which lists its rows and allocates nothing. It may also have
 `summary(results)`, which returns figures over all the rows that ran.
@@ -14,9 +14,9 @@ from slantile.bench.data import SHORT_NAMES
 from slantile.bench.peers import Peers
 from slantile.bench.timer import Timer
 
-# name of a module in slantile.bench.suites: summary
+# Each key names a module in slantile.bench.suites, and each value is its line in --help.
 SUITES = {
-    "matmul": "language-model shapes, beside torch, MKL and NumPy",
+    "matmul": "language-model shapes, beside torch, oneDNN, MKL and NumPy",
     "masked": "masked_bmm and grouped_matmul, by BxMxKxN",
     "dot": "dot, called from Python",
     "flat_quant": "the transform and quantisation, by TxMxN, beside torch eager and compiled",
@@ -38,7 +38,7 @@ class Session:
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """`build(session, dtype)` returns a case to be timed, or the result if it has timed its own."""
+    """`build(session, dtype)` returns a case to time, or a result if it did the timing itself."""
 
     name: str
     build: Callable[[Session, str], Case | Result]

@@ -24,12 +24,12 @@ def _draw_row(axes: Axes, result: Result) -> None:
     def bar(lane: int, activity: str, begin: float, end: float) -> None:
         span = [(begin * 1e3, (end - begin) * 1e3)]
         heights = _HEIGHTS[lane] - 0.35, 0.7
-        edge = 0.6 if activity in ("multiply", "transfer") else 0  # the others are slivers
+        edge = 0.6 if activity in ("multiply", "transfer") else 0  # other bars are too thin
         axes.broken_barh(span, heights, facecolor=_COLORS[activity], edgecolor="white", lw=edge)
 
     link_free = 0.0
     for activity, begin, end in result.trace:
-        if activity == "transfer":  # a round queues behind the one before
+        if activity == "transfer":  # a transfer starts only when the previous one has ended
             bar(1, activity, max(begin, link_free), end)
             link_free = end
         else:

@@ -16,20 +16,21 @@ from pathlib import Path
 import slantile as st
 from slantile.bench.case import Case, Ceiling, CeilingTiming, Contender, Result, Timing
 
-# Shorter calls are timed in batches. Between contenders of ours there are no workers to wait for,
-# so they can take turns more often.
+# Calls shorter than a sample are timed in batches. When every contender is slantile, no other
+# library's workers must be waited for, so samples can be shorter and alternate more often.
 _SAMPLE_SECONDS = 0.03
 _OWN_SAMPLE_SECONDS = 0.004
-_COLD_SECONDS = 0.03  # shorter calls would feel sleeping workers and flushed caches
+# Shorter calls are warmed up before each sample, or waking the workers would show in their time.
+_COLD_SECONDS = 0.03
 _CEILING_SECONDS = 0.02, 0.25
 _LONGEST_SPIN_SECONDS = 0.5
 _MOST_ROUNDS = 101
 _PREVIEW_SAMPLES = 4
-# A peer is left out of the rounds if it is this many times slower than the best peer and its call
-# takes longer than the first limit, and out of the case itself if it would pass the second.
-_HOPELESS = 3
+# A peer that is _SLOW_FACTOR times slower than the best peer is timed only once if its call takes
+# over _SLOW_SECONDS, and only on the preview if its call would take over _SKIPPED_SECONDS.
+_SLOW_FACTOR = 3
 _SLOW_SECONDS = 0.2
-_UNBEARABLE_SECONDS = 3.0
+_SKIPPED_SECONDS = 3.0
 
 
 def _is_running(task: Path) -> bool:
@@ -59,7 +60,7 @@ def _on_threads(count: int | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     gc.disable()
     try:
         yield
@@ -76,8 +77,10 @@ def _sample_ceiling(ceiling: Ceiling, seconds: float, timing: CeilingTiming) -> 
 
 @dataclasses.dataclass
 class Timer:
-    seconds: float  # rounds go on for this long...
-    rounds: int  # ...and are at least this many
+    """A case is timed for at least `seconds`, and for at least `rounds` rounds."""
+
+    seconds: float
+    rounds: int
     show: Callable[[str], None] = lambda _status: None
     _turns: Iterator[int] = dataclasses.field(default_factory=itertools.count, init=False)
     _pool: str = dataclasses.field(default="", init=False)
@@ -93,7 +96,7 @@ class Timer:
         best = max(
             (first[each.name].rate for each in case.contenders[1:] if each.name in first), default=0
         )
-        racing = []
+        active = []
         for contender in case.contenders:
             timing = timings[contender.name]
             if timing.note:
@@ -101,26 +104,25 @@ class Timer:
             if (
                 not timing.ours
                 and timing.seconds > _SLOW_SECONDS
-                and timing.rate * _HOPELESS < best
+                and timing.rate * _SLOW_FACTOR < best
             ):
                 timing.note = "timed once"
             else:
-                racing.append((contender, timing))
+                active.append((contender, timing))
         return Result(
             [timings[each.name] for each in case.contenders],
             case.unit,
-            self._race(case, racing),
-            case.targets,
+            self._interleave(case, active),
             case.facts,
         )
 
-    def _hand_cores_to(self, pool: str) -> None:
+    def _switch_pool(self, pool: str) -> None:
         if pool != self._pool:
             _wait_for_idle_workers()
         self._pool = pool
 
     def _check(self, case: Case, contender: Contender) -> Timing:
-        """The first call, which also warms up."""
+        """Makes the contender's first call, which checks its result and warms it up."""
         self.show(f"checking {contender.name}")
         _wait_for_idle_workers()
         turn = next(self._turns)
@@ -133,13 +135,13 @@ class Timer:
         return Timing(contender.name, contender.ours, contender.work or case.work, error, [seconds])
 
     def _preview(self, case: Case) -> dict[str, Timing]:
-        """The peers that are not worth running at full size, with their rates at a small one."""
+        """Returns the peers that are too slow to run at full size, timed on the preview."""
         if case.preview is None:
             return {}
         peers = []
         for contender in case.preview.contenders[1:]:
             timing = self._check(case.preview, contender)
-            # Set-up, or workers that are slow to wake, must not cost the best peer its place.
+            # The best of a few samples counts, so that one slow start cannot exclude a fast peer.
             while len(timing.samples) < _PREVIEW_SAMPLES and timing.samples[-1] < _SLOW_SECONDS:
                 timing.samples.append(self._sample(contender, timing.samples[-1], _SAMPLE_SECONDS))
             timing.samples[:] = [min(timing.samples)]
@@ -149,14 +151,14 @@ class Timer:
         return {
             peer.name: peer
             for peer in peers
-            if peer.rate * _HOPELESS < best and case.work / peer.rate / 1e9 > _UNBEARABLE_SECONDS
+            if peer.rate * _SLOW_FACTOR < best and case.work / peer.rate / 1e9 > _SKIPPED_SECONDS
         }
 
     def _sample(self, contender: Contender, expected: float, seconds: float) -> float:
-        self._hand_cores_to("slantile" if contender.ours else contender.name)
+        self._switch_pool("slantile" if contender.ours else contender.name)
         run = contender.run
         calls = max(int(seconds / expected), 1)
-        with _on_threads(contender.threads), _without_collections():
+        with _on_threads(contender.threads), _gc_disabled():
             if expected < _COLD_SECONDS:
                 for turn in itertools.islice(self._turns, calls // 4 + 1):
                     run(turn)
@@ -166,25 +168,27 @@ class Timer:
                 run(turn)
             return (time.perf_counter() - start) / calls
 
-    def _race(self, case: Case, racing: list[tuple[Contender, Timing]]) -> list[CeilingTiming]:
+    def _interleave(
+        self, case: Case, active: list[tuple[Contender, Timing]]
+    ) -> list[CeilingTiming]:
         ceilings = {
             ceiling: CeilingTiming(ceiling.name, ceiling.unit, demand, [])
             for ceiling, demand in case.ceilings.items()
         }
         shortest, longest = _CEILING_SECONDS
-        ceiling_seconds = min(max(racing[0][1].seconds / 2, shortest), longest)
-        all_ours = all(contender.ours for contender, _ in racing)
+        ceiling_seconds = min(max(active[0][1].seconds / 2, shortest), longest)
+        all_ours = all(contender.ours for contender, _ in active)
         seconds = _OWN_SAMPLE_SECONDS if all_ours else _SAMPLE_SECONDS
         start = time.perf_counter()
         for done in range(max(_MOST_ROUNDS, self.rounds)):
             if done >= self.rounds and time.perf_counter() - start > self.seconds:
                 break
             self.show(f"round {done + 1}")
-            for contender, timing in racing:
+            for contender, timing in active:
                 timing.samples.append(self._sample(contender, timing.samples[-1], seconds))
                 if contender is case.contenders[0]:
                     for ceiling, rates in ceilings.items():
                         _sample_ceiling(ceiling, ceiling_seconds, rates)
-        for _, timing in racing:
+        for _, timing in active:
             del timing.samples[0]
         return list(ceilings.values())

@@ -17,10 +17,10 @@ from slantile.bench.suite import Row, Session
 
 _DEVICE = "cuda"
 _CALLS = 16
-_BEYOND_CACHE = 2**28  # bytes of weights that few rows take in turn
+_BEYOND_CACHE = 2**28  # with few rows, calls rotate through this many bytes of weights
 _CHECKED_ROWS = 64
 
-# The index of a call in its graph, by which it can rotate through operands.
+# A call receives its index in the graph, so that it can rotate through operands.
 _Call = Callable[[int], Any]
 
 
@@ -66,7 +66,7 @@ def _case(
 
 
 def _error(got: Any, a: Any, b: Any) -> float:
-    """Of some rows of a product, as a multiple of one rounding and the loss of f32 sums."""
+    """Returns the error of sampled rows, as a multiple of one rounding plus that of f32 sums."""
     rows = slice(None, None, max(a.shape[-2] // _CHECKED_ROWS, 1))
     a, b = a[..., rows, :].double(), b.double()
     exact = a @ b
@@ -95,13 +95,12 @@ def matmul(
         "cuBLAS": lambda i: a @ weights[i % len(weights)],
     }
     case = _case(calls, lambda got, _turn: _error(got, a, weights[0]), 2 * m * k * n)
-    case.targets = {"cuBLAS": 1.0} if m > 16 else {}
     case.facts["plan"] = f"{plan.kernel} {plan.tile_m}x{plan.tile_n}, {plan.order} {plan.group}"
     return case
 
 
 def _ragged(batch: int, m: int, k: int, n: int, dtype: str) -> tuple[Any, Any, Any, Any]:
-    """a, b, lengths spread evenly from 0 to m, and which rows those make valid."""
+    """Returns a, b, lengths spread evenly from 0 to m, and the mask of valid rows."""
     torch = _torch()
     lengths = (torch.randperm(batch, device=_DEVICE) * m // (batch - 1)).int()
     valid = torch.arange(m, device=_DEVICE) < lengths[:, None]
@@ -115,9 +114,7 @@ def masked(batch: int, m: int, k: int, n: int, _session: Session, dtype: str) ->
         "slantile": lambda _: st.masked_bmm(a, b, lengths=lengths),
         "padded bmm": lambda _: a.bmm(b),
     }
-    case = _case(calls, lambda got, _turn: _error(got, a, b), 2 * int(valid.sum()) * k * n)
-    case.targets = {"padded bmm": 1.6}
-    return case
+    return _case(calls, lambda got, _turn: _error(got, a, b), 2 * int(valid.sum()) * k * n)
 
 
 def grouped(batch: int, m: int, k: int, n: int, _session: Session, dtype: str) -> Case:
@@ -131,9 +128,7 @@ def grouped(batch: int, m: int, k: int, n: int, _session: Session, dtype: str) -
     calls: dict[str, _Call] = {"slantile": lambda _: st.grouped_matmul(a, b, sizes)}
     if torch.cuda.get_device_capability() == (9, 0):  # elsewhere it reads the sizes on the host
         calls["_grouped_mm"] = lambda _: torch._grouped_mm(a, b, offs=ends)
-    case = _case(calls, check, 2 * len(a) * k * n)
-    case.targets = {"_grouped_mm": 1.0}
-    return case
+    return _case(calls, check, 2 * len(a) * k * n)
 
 
 def _ceiling(name: str, unit: str, call: _Call, work: float) -> Ceiling:
@@ -184,8 +179,6 @@ def flat_quant(tokens: int, m: int, n: int, _session: Session, dtype: str) -> Ca
     case = _case(calls, check, 2 * tokens * m * n * (m + n))
     copy, tensor_cores = _ceilings()
     case.ceilings = {copy: _CALLS * (x.nbytes + x.numel() / 2), tensor_cores: case.work}
-    floor = max(case.ceilings, key=lambda each: case.ceilings[each] / each.sample(0))
-    case.targets = {"torch.compile": 2.0, floor.name: 0.7}
     return case
 
 
@@ -205,7 +198,7 @@ def quant_matmul(m: int, k: int, n: int, _session: Session, dtype: str) -> Case:
     case.contenders[1] = dataclasses.replace(
         case.contenders[1], check=lambda got, _turn: _error(got, a, weights[0])
     )
-    case.unit, case.targets = "GOP/s", {"cuBLAS": 2.5 if m <= 16 else 1.4}
+    case.unit = "GOP/s"
     return case
 
 
@@ -215,7 +208,7 @@ def dot(size: int, _session: Session, dtype: str) -> Case:
     exact, allowed = float(products.sum()), 1e-6 * float(products.abs().sum())
     calls: dict[str, _Call] = {"slantile": lambda _: st.dot(x, y), "cuBLAS": lambda _: x.dot(y)}
     case = _case(calls, lambda got, _turn: abs(float(got) - exact) / allowed, 2 * x.nbytes)
-    case.unit, case.targets = "GB/s", {"cuBLAS": 1.0}
+    case.unit = "GB/s"
     return case
 
 

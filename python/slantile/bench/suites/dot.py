@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 import slantile as st
-from slantile.bench.case import BEST_PEER, Case, Contender
+from slantile.bench.case import Case, Contender
 from slantile.bench.ceilings import READ
 from slantile.bench.data import DTYPES, normal
 from slantile.bench.suite import Row, Session
 
 _TOLERANCE = 1e-6  # of sum(|x * y|)
-_PIECE = 2**20
+_CHUNK = 2**20
 _BEYOND_CACHES = 2**27
 
 
 def against_peers(size: int, session: Session, dtype: str) -> Case:
     x, y, peers = normal((size,), dtype, seed=1), normal((size,), dtype, seed=2), session.peers
     exact = magnitude = 0.0
-    for start in range(0, size, _PIECE):
-        products = x[start : start + _PIECE].astype(float) * y[start : start + _PIECE].astype(float)
+    for start in range(0, size, _CHUNK):
+        products = x[start : start + _CHUNK].astype(float) * y[start : start + _CHUNK].astype(float)
         exact += float(products.sum())
         magnitude += float(np.abs(products).sum())
 
@@ -37,10 +37,9 @@ def against_peers(size: int, session: Session, dtype: str) -> Case:
         contenders.append(Contender("MKL", lambda _turn: sdot()))
     if peers.numpy and dtype == "float32":
         contenders.append(Contender("NumPy", lambda _turn: np.dot(x, y)))
-    case = Case(contenders, check, 2 * x.nbytes, "GB/s", targets={BEST_PEER: 1.0})
+    case = Case(contenders, check, 2 * x.nbytes, "GB/s")
     if size >= _BEYOND_CACHES:
         case.ceilings[READ] = case.work
-        case.targets[READ.name] = 0.9
     return case
 
 

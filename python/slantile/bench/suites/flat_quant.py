@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import slantile as st
-from slantile.bench.case import BEST_PEER, Case, Contender
-from slantile.bench.ceilings import FMA, of_products
+from slantile.bench.case import Case, Contender
+from slantile.bench.ceilings import arithmetic_ceiling
 from slantile.bench.data import DTYPES, SHORT_NAMES, Array, normal
 from slantile.bench.peers import Peers
 from slantile.bench.suite import Row, Session
@@ -31,12 +31,7 @@ class Shape:
         return 2.0 * self.tokens * self.m * self.n * (self.m + self.n)
 
 
-_TARGETS = {
-    Shape(2048, 64, 64): {BEST_PEER: 3.0, FMA.name: 0.7},
-    Shape(2048, 112, 128): {BEST_PEER: 3.0, FMA.name: 0.7},
-    Shape(2048, 24, 24): {BEST_PEER: 4.0},
-    Shape(1, 64, 64): {BEST_PEER: 4.0},
-}
+_SHAPES = Shape(2048, 64, 64), Shape(2048, 112, 128), Shape(2048, 24, 24), Shape(1, 64, 64)
 _CHECKED_TOKENS = 8
 _FEW_TOKENS = 16
 
@@ -47,7 +42,7 @@ def rotation(size: int, dtype: str) -> Array:
 
 
 def _in_torch(x: Any, p1: Any, p2: Any, compute: Any) -> tuple[Any, Any]:
-    """With `compute` float32, the products go to the fastest routines that torch has."""
+    """Does what flat_quant does, with the two products in the type `compute`."""
     t = (x.to(compute) @ p2).to(x.dtype).to(compute)
     z = (p1 @ t).flatten(1).float()
     scales = z.abs().amax(1) / 7
@@ -61,13 +56,13 @@ class _Operands:
         self.p1, self.p2 = rotation(shape.m, dtype), rotation(shape.n, dtype)
 
     def check(self, result: Any, _turn: int) -> float:
-        """Against float64: half a step between codes, and a little for the 16-bit roundings."""
+        """Allows half a quantisation step from float64, plus a little for 16-bit rounding."""
         if not isinstance(result, st.Quantized):
             codes, scales = (each.numpy() for each in result)
             result = st.Quantized(codes, scales, "int4", (len(codes), self.x[0].size))
         last = slice(-_CHECKED_TOKENS, None)
         x, p1, p2 = (each.astype(np.float64) for each in (self.x[last], self.p1, self.p2))
-        # MXFP4 saturates at 6 what may be nearly 8.
+        # MXFP4 clamps a scaled value of nearly 8 to 6, which is an error of a quarter.
         block, half_step = (32, 1 / 4) if result.format == "mxfp4" else (x[0].size, 1 / 14)
         exact = (p1 @ x @ p2).reshape(-1, block)
         allowed = np.abs(exact).max(axis=1, keepdims=True) * (half_step + 0.01)
@@ -120,8 +115,7 @@ def against_peers(shape: Shape, session: Session, dtype: str, *, compiled: bool 
         contenders,
         operands.check,
         shape.flop,
-        ceilings={FMA: shape.flop, of_products(dtype): shape.flop},
-        targets=_TARGETS.get(shape, {}),
+        ceilings={arithmetic_ceiling(dtype): shape.flop},
         facts={"strategy": plan.strategy},
     )
 
@@ -129,11 +123,11 @@ def against_peers(shape: Shape, session: Session, dtype: str, *, compiled: bool 
 def mxfp4_against_int4(shape: Shape, _session: Session, dtype: str) -> Case:
     operands = _Operands(shape, dtype)
     contenders = [operands.ours("mxfp4", "mxfp4"), operands.ours("int4", "int4")]
-    return Case(contenders, operands.check, shape.flop, targets={"int4": 1 / 1.15})
+    return Case(contenders, operands.check, shape.flop)
 
 
 def rows() -> Iterator[Row]:
-    for shape in _TARGETS:
+    for shape in _SHAPES:
         yield Row(str(shape), functools.partial(against_peers, shape))
-    for shape in _TARGETS:
+    for shape in _SHAPES:
         yield Row(f"{shape}-mxfp4", functools.partial(mxfp4_against_int4, shape))

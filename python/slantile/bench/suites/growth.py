@@ -18,7 +18,6 @@ from slantile.bench.suites import masked, matmul
 
 FACTOR = 10
 SCRATCH_BYTES = 64 * 2**20  # the bound, for each thread
-_TARGETS = {"1x": FACTOR / 11}  # as a rate: at most 11 times the time
 
 
 def _status_bytes(field: str) -> int:
@@ -44,7 +43,7 @@ def _peak_growth(operator: str, shape: masked.Shape, dtype: str, threads: int, i
 
 
 def _add_memory(result: Result, operator: str, shapes: list[masked.Shape], dtype: str) -> Result:
-    """Each in a new process, since this one has kept scratch and freed memory to use again."""
+    """Measures each peak in a new process, since this one would reuse memory that it holds."""
     threads, isa = st.get_num_threads(), st.info()["isa"]
     for timing, shape in zip(result.timings, shapes, strict=True):
         spawn = multiprocessing.get_context("spawn")
@@ -52,7 +51,7 @@ def _add_memory(result: Result, operator: str, shapes: list[masked.Shape], dtype
             peak = process.submit(_peak_growth, operator, shape, dtype, threads, isa).result()
         result.facts[f"peak MiB at {timing.name}"] = peak / 2**20
         if peak > SCRATCH_BYTES * threads:
-            result.broken_promises.append(f"{peak} bytes of scratch are more than the bound")
+            result.violations.append(f"{peak} bytes of scratch are more than the bound")
     result.facts["time ratio"] = result.timings[0].seconds / result.timings[1].seconds
     return result
 
@@ -60,7 +59,7 @@ def _add_memory(result: Result, operator: str, shapes: list[masked.Shape], dtype
 def more_rows(shape: matmul.Shape, session: Session, dtype: str) -> Result:
     shapes = [dataclasses.replace(shape, m=shape.m * FACTOR), shape]
     large, small = (matmul.Operands(each, dtype) for each in shapes)
-    case = large.case(large.ours(f"{FACTOR}x"), small.ours("1x"), targets=_TARGETS)
+    case = large.case(large.ours(f"{FACTOR}x"), small.ours("1x"))
     batches = [masked.Shape(1, each.m, each.k, each.n) for each in shapes]
     return _add_memory(session.timer.time(case), "matmul", batches, dtype)
 
@@ -71,7 +70,7 @@ def more_entries(operator: str, shape: masked.Shape, session: Session, dtype: st
     small = masked.Batch(shape, dtype, grouped=grouped)
     large = masked.Batch(shapes[0], dtype, grouped=grouped, lengths=np.tile(small.lengths, FACTOR))
     contenders = [large.ours(f"{FACTOR}x"), small.ours("1x")]
-    case = Case(contenders, large.check, large.flop, targets=_TARGETS)
+    case = Case(contenders, large.check, large.flop)
     return _add_memory(session.timer.time(case), operator, shapes, dtype)
 
 

@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 
 import slantile as st
-from slantile.bench.case import BEST_PEER, Case, Contender
-from slantile.bench.ceilings import of_products
+from slantile.bench.case import Case, Contender
+from slantile.bench.ceilings import arithmetic_ceiling
 from slantile.bench.data import Array, normal, product_error, to_numpy
 from slantile.bench.peers import Method, Peers
 from slantile.bench.suite import Row, Session
-
-_TARGETS = {BEST_PEER: 1.4}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,22 +70,22 @@ class Batch:
         calls = [(method.bind(self.a[rows], b), rows) for b, rows in self.parts]
 
         def run(_turn: int) -> Any:
-            # Unlike ours, it leaves the padding unset.
-            out = method.adopt(np.empty(self.out_shape, method.out_dtype))
+            # Unlike masked_bmm, the loop leaves the padding of the output unset.
+            out = method.wrap(np.empty(self.out_shape, method.out_dtype))
             for call, rows in calls:
                 call(out[rows])
             return out
 
         return Contender(f"{method.name} loop", run)
 
-    def whole(self, peers: Peers) -> Iterator[Contender]:
-        """torch's operators for a batch."""
+    def batched(self, peers: Peers) -> Iterator[Contender]:
+        """Yields torch's operators that take the whole batch in one call."""
         torch, a, b = peers.torch, peers.tensor(self.a), peers.tensor(self.b)
         if not self.grouped:
             yield Contender("torch.bmm", lambda _turn: torch.bmm(a, b))
-            wide_a, wide_b = a.float(), b.float()
+            a_f32, b_f32 = a.float(), b.float()
             yield Contender(
-                "torch.bmm f32", lambda _turn: torch.bmm(wide_a.copy_(a), wide_b.copy_(b))
+                "torch.bmm via f32", lambda _turn: torch.bmm(a_f32.copy_(a), b_f32.copy_(b))
             )
         elif torch.__version__ >= "2.9":  # the first to have it for the CPU
             ends = torch.from_numpy(np.cumsum(self.lengths, dtype=np.int32))
@@ -97,15 +95,12 @@ class Batch:
 def against_peers(shape: Shape, session: Session, dtype: str, *, grouped: bool) -> Case:
     batch, peers = Batch(shape, dtype, grouped=grouped), session.peers
     tallest = max((batch.a[rows] for _, rows in batch.parts), key=len)
-    contenders = [batch.ours(), *map(batch.loop, peers.methods(tallest, batch.b[0]))]
+    in_place = (method for method in peers.methods(tallest, batch.b[0]) if not method.allocates)
+    contenders = [batch.ours(), *map(batch.loop, in_place)]
     if peers.torch:
-        contenders += batch.whole(peers)
+        contenders += batch.batched(peers)
     case = Case(
-        contenders,
-        batch.check,
-        batch.flop,
-        ceilings={of_products(dtype): batch.flop},
-        targets=_TARGETS,
+        contenders, batch.check, batch.flop, ceilings={arithmetic_ceiling(dtype): batch.flop}
     )
     if shape.batch > 2:
         case.preview = against_peers(

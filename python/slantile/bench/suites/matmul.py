@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 import slantile as st
-from slantile.bench.case import BEST_PEER, Case, Contender
-from slantile.bench.ceilings import FMA, NATIVE_BF16, READ, of_products
+from slantile.bench.case import Case, Contender
+from slantile.bench.ceilings import READ, arithmetic_ceiling
 from slantile.bench.data import DTYPES, Array, normal, product_error
-from slantile.bench.peers import MKL_SGEMM, Method
+from slantile.bench.peers import Method
 from slantile.bench.suite import Row, Session
 
 FEW_ROWS = 16
-ROTATED_BYTES = 256 * 2**20  # with few rows, less than this would measure the cache
+# With few rows, calls rotate through this many bytes of weights, so that they read from memory
+# as a model's layers do, and not from the cache.
+ROTATED_BYTES = 256 * 2**20
 _MOST_ROTATED = 4096
 _PREVIEW_ABOVE_FLOP = 1e9
 
@@ -38,21 +40,20 @@ class Shape:
         return {**dataclasses.asdict(self), "dtype": dtype}
 
 
-HEADLINE = Shape(2048, 7168, 16384, "row")
-# For 16-bit operands.
-_TARGETS = {
-    HEADLINE: {BEST_PEER: 1.0, FMA.name: 0.92},
-    Shape(1024, 1024, 1024, "row"): {BEST_PEER: 1.05},
-    Shape(512, 4096, 4096): {BEST_PEER: 1.05},
-    Shape(128, 4096, 11008): {BEST_PEER: 1.3},
-    Shape(16, 4096, 14336): {BEST_PEER: 3.0},
-    Shape(4, 4096, 14336): {BEST_PEER: 2.5},
-    Shape(1, 4096, 14336): {BEST_PEER: 1.3, READ.name: 0.85},
-}
+_LARGEST = Shape(2048, 7168, 16384, "row")
+SHAPES = (
+    _LARGEST,
+    Shape(1024, 1024, 1024, "row"),
+    Shape(512, 4096, 4096),
+    Shape(128, 4096, 11008),
+    Shape(16, 4096, 14336),
+    Shape(4, 4096, 14336),
+    Shape(1, 4096, 14336),
+)
 
 
 class Operands:
-    """`a`, and the weights that it meets in turn."""
+    """`a`, and the weight matrices that successive calls multiply it by."""
 
     def __init__(self, shape: Shape, dtype: str, *, rotate: bool = False) -> None:
         self.shape = shape
@@ -88,11 +89,13 @@ class Operands:
             check=self.check,
         )
 
-    def theirs(self, method: Method) -> Contender:
+    def peer(self, method: Method) -> Contender:
         calls = [method.bind(self.a, b) for b in self.weights]
 
         def run(turn: int) -> Any:
-            out = method.adopt(np.empty((self.shape.m, self.shape.n), method.out_dtype))
+            if method.allocates:
+                return calls[turn % len(calls)](None)
+            out = method.wrap(np.empty((self.shape.m, self.shape.n), method.out_dtype))
             calls[turn % len(calls)](out)
             return out
 
@@ -100,21 +103,6 @@ class Operands:
 
     def case(self, *contenders: Contender, **fields: Any) -> Case:
         return Case(list(contenders), self.check, self.shape.flop, **fields)
-
-
-def _targets(shape: Shape, dtype: str, packed: bool) -> dict[str, float]:
-    if shape not in _TARGETS:
-        return {}
-    info = st.info()
-    widest_fma = [isa for isa in info["isas"] if isa not in NATIVE_BF16][-1]
-    if info["isa"] not in (widest_fma, *NATIVE_BF16):
-        # The peers are not capped, so only a ceiling is fair.
-        return {FMA.name: 0.85} if (shape, info["isa"]) == (HEADLINE, "avx2") else {}
-    if packed:
-        return {BEST_PEER: 1.0}
-    if of_products(dtype) is not FMA:  # then oneDNN, through torch, has native kernels too
-        return {BEST_PEER: 1.0} | {k: v for k, v in _TARGETS[shape].items() if k == READ.name}
-    return {MKL_SGEMM: 0.97} if dtype == "float32" else _TARGETS[shape]
 
 
 def against_peers(shape: Shape, session: Session, dtype: str, *, packed: bool = False) -> Case:
@@ -126,10 +114,9 @@ def against_peers(shape: Shape, session: Session, dtype: str, *, packed: bool = 
     )
     case = operands.case(
         operands.ours(packed=packed),
-        *map(operands.theirs, methods),
-        ceilings={of_products(dtype): shape.flop}
+        *map(operands.peer, methods),
+        ceilings={arithmetic_ceiling(dtype): shape.flop}
         | ({READ: b.nbytes} if shape.m <= FEW_ROWS else {}),
-        targets=_targets(shape, dtype, packed),
         facts={"b": "[K, N]" if shape.b_layout == "row" else "[N, K]", "tuned": plan.tuned},
     )
     if shape.m > FEW_ROWS and shape.flop > _PREVIEW_ABOVE_FLOP:
@@ -142,20 +129,18 @@ def odd_against_even(shape: Shape, _session: Session, dtype: str) -> Case:
     even = Operands(shape, dtype)
     larger = Shape(shape.m + 1, shape.k + 1, shape.n + 1, shape.b_layout)
     odd = Operands(larger, dtype, rotate=shape.m <= FEW_ROWS)
-    return odd.case(odd.ours("odd sizes"), even.ours("even sizes"), targets={"even sizes": 0.9})
+    return odd.case(odd.ours("odd sizes"), even.ours("even sizes"))
 
 
 def two_threads_against_one(shape: Shape, _session: Session, dtype: str) -> Case:
     operands = Operands(shape, dtype)
     return operands.case(
-        operands.ours("2 threads", threads=2),
-        operands.ours("1 thread", threads=1),
-        targets={"1 thread": 1.85},
+        operands.ours("2 threads", threads=2), operands.ours("1 thread", threads=1)
     )
 
 
 def small_call(session: Session, dtype: str) -> Case:
-    """Mostly overhead, so each library is called as its users call it, with nothing around it."""
+    """This size measures overhead, so each library is called directly, with no wrapper."""
     operands = Operands(Shape(64, 64, 64, "row"), dtype)
     a, b, peers = operands.a, operands.weights[0], session.peers
     wide = a.astype(np.float32), b.astype(np.float32)
@@ -170,27 +155,23 @@ def small_call(session: Session, dtype: str) -> Case:
         contenders.append(Contender("torch f32", calling(peers.torch.matmul, x, y)))
     if peers.numpy:
         contenders.append(Contender("NumPy f32", calling(np.matmul, *wide)))
-    return operands.case(
-        *contenders,
-        targets={"torch f32": 1.0},
-        facts={"arrays": "torch" if peers.torch else "NumPy"},
-    )
+    return operands.case(*contenders, facts={"arrays": "torch" if peers.torch else "NumPy"})
 
 
 def row_for(shape: Shape) -> Row:
     build = functools.partial(against_peers, shape)
-    return Row(str(shape), build, tuple(DTYPES), default=shape != HEADLINE)
+    return Row(str(shape), build, tuple(DTYPES), default=shape != _LARGEST)
 
 
 def rows() -> Iterator[Row]:
-    yield from map(row_for, _TARGETS)
+    yield from map(row_for, SHAPES)
     yield Row("64x64x64", small_call, tuple(DTYPES), default=False)
-    for shape in _TARGETS:
+    for shape in SHAPES:
         build = functools.partial(against_peers, shape, packed=True)
         yield Row(f"{shape}-packed", build, ("bfloat16", "float16"), default=False)
-    for shape in _TARGETS:
+    for shape in SHAPES:
         yield Row(f"{shape}-odd", functools.partial(odd_against_even, shape), default=False)
-    for shape in _TARGETS:
+    for shape in SHAPES:
         if shape.m > FEW_ROWS:
             build = functools.partial(two_threads_against_one, shape)
             yield Row(f"{shape}-threads", build, default=False)

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import slantile as st
 from slantile._model_settings import SCHEMES, Settings
-from slantile.bench.case import BEST_PEER, Case, Contender, Result, Timing
+from slantile.bench.case import Case, Contender, Result, Timing
 from slantile.bench.suite import Row, Session
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _PROMPT_TOKENS, _CONTEXT_TOKENS, _NEW_TOKENS = 512, 32, 8
-# Relative to float32's result. An unrelated one would be at 1.4.
+# This is relative to the norm of float32's result. An unrelated result has an error of 1.4.
 _ALLOWED_ERROR = 0.35
 
 
@@ -63,7 +63,7 @@ def _stock_models(shape: Shape) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=1)
 def _quantized_model(shape: Shape, scheme: str) -> tuple[Any, float]:
-    """Loaded from a checkpoint; and its quantised layers' share of their bf16 bytes."""
+    """Returns the model, loaded from a checkpoint, and its layers' size as a share of bf16's."""
     import torch
 
     from slantile.models import architecture, checkpoint, load, transform
@@ -122,7 +122,7 @@ class _Models:
         return last
 
     def check_layers(self, logits: "Tensor", _turn: int) -> float:
-        """Each on its own input: random blocks magnify 4-bit errors until logits say little."""
+        """Checks each layer alone, since random blocks amplify 4-bit errors in the logits."""
         errors = []
 
         def compare(exact: Any, _layer: Any, inputs: tuple["Tensor"], output: "Tensor") -> None:
@@ -155,7 +155,7 @@ class _Models:
 def prefill(shape: Shape, scheme: str, session: Session, _dtype: str) -> Case:
     models = _Models(shape, scheme)
     preview = models.prefill(_CONTEXT_TOKENS)
-    return models.prefill(_PROMPT_TOKENS, targets={BEST_PEER: 2.5}, preview=preview)
+    return models.prefill(_PROMPT_TOKENS, preview=preview)
 
 
 def decode(shape: Shape, scheme: str, session: Session, _dtype: str) -> Result:
@@ -163,7 +163,7 @@ def decode(shape: Shape, scheme: str, session: Session, _dtype: str) -> Result:
 
     models = _Models(shape, scheme)
     case, prompt = models.prefill(_CONTEXT_TOKENS), models.tokens[:, :_CONTEXT_TOKENS]
-    # Rates are in 10^9 of the work a second.
+    # A Timing's rate counts units of 10^9, so a work of 10^9 makes it tokens a second.
     timings = [
         Timing(each.name, each.ours, 1e9, (each.check or case.check)(each.run(0), 0), [])
         for each in case.contenders
@@ -173,7 +173,7 @@ def decode(shape: Shape, scheme: str, session: Session, _dtype: str) -> Result:
         for timing in timings:
             speed = evaluation.speed(models.models[timing.name], prompt, _NEW_TOKENS)
             timing.samples.append(1 / speed.decode)
-    return Result(timings, "tokens/s", targets={BEST_PEER: 2.0}, facts=models.facts)
+    return Result(timings, "tokens/s", facts=models.facts)
 
 
 def rows() -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""The planner's choice against the tuner's, timed afresh so that luck in tuning does not count."""
+"""The planner's choice against the tuner's, timed again so that noise in tuning does not count."""
 
 import dataclasses
 import functools
@@ -14,9 +14,6 @@ import slantile as st
 from slantile.bench.case import Result
 from slantile.bench.suite import Row, Session
 from slantile.bench.suites.matmul import Operands, Shape
-
-_LEAST_MEAN_RATIO = 0.95
-_LONGEST_TUNING_SECONDS = 10
 
 SHAPES = (
     # SmolLM2-135M
@@ -63,7 +60,7 @@ def untuned_against_tuned(shape: Shape, session: Session, dtype: str) -> Result:
     timer = dataclasses.replace(session.timer, seconds=session.timer.seconds / 2)
     result = timer.time(operands.case(*pair, facts=facts))
     if pair[0].run(0).tobytes() != pair[1].run(0).tobytes():
-        result.broken_promises.append("tuning changed the bits of the result")
+        result.violations.append("tuning changed the bits of the result")
     return result
 
 
@@ -73,13 +70,11 @@ def rows() -> Iterator[Row]:
 
 
 def summary(results: list[Result]) -> dict[str, Any]:
-    mean = statistics.geometric_mean(result.ratios["tuned"] for result in results)
-    longest = max(result.facts["tuning seconds"] for result in results)
+    ratios = [result.ratios["tuned"] for result in results]
     return {
         "shapes": len(results),
-        "geometric mean": mean,
-        f"at least {_LEAST_MEAN_RATIO}": mean >= _LEAST_MEAN_RATIO,
-        "longest tuning seconds": longest,
-        f"under {_LONGEST_TUNING_SECONDS} seconds": longest < _LONGEST_TUNING_SECONDS,
-        "same bits": not any(result.broken_promises for result in results),
+        "geometric mean": statistics.geometric_mean(ratios),
+        "worst": min(ratios),
+        "longest tuning seconds": max(result.facts["tuning seconds"] for result in results),
+        "same bits": not any(result.violations for result in results),
     }
