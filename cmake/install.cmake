@@ -7,7 +7,7 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/slantile TYPE INCLUDE)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/slantile)
 install(EXPORT slantile NAMESPACE slantile:: FILE slantile-config.cmake DESTINATION ${package_dir})
-write_basic_package_version_file(slantile-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(slantile-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/slantile-config-version.cmake DESTINATION ${package_dir})
 
 file(RELATIVE_PATH includes_from_pkgconfig ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig

@@ -29,11 +29,12 @@ def test_pkg_config(source, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("source", "language"), [("linear_layer.c", "C"), ("linear_layer.cpp", "CXX")]
+    ("source", "language", "version"),
+    [("linear_layer.c", "C", "0.2"), ("linear_layer.cpp", "CXX", st.__version__)],
 )
-def test_find_package(source, language, tmp_path):
+def test_find_package(source, language, version, tmp_path):
     shutil.copy(EXAMPLES / source, tmp_path)
-    project = PROJECT.format(language=language, version=st.__version__, source=source)
+    project = PROJECT.format(language=language, version=version, source=source)
     (tmp_path / "CMakeLists.txt").write_text(project)
     prefix = native.variables()["CMAKE_PREFIX_PATH"]
     native.run("cmake", "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=tmp_path)
