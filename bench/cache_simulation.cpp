@@ -38,7 +38,7 @@ struct Shape {
   }
 };
 
-/// Fully associative, and evicts the least recently used block.
+/// A fully associative cache that evicts the least recently used block.
 class Cache {
  public:
   explicit Cache(int64_t bytes) : free_(bytes) {}
@@ -87,8 +87,8 @@ Traffic replay(const Machine& machine, const Shape& shape, const Plan& plan, uns
   const Schedule schedule(segments, plan);
   Cache cache(machine.cache_mib * kMiB);
   std::mt19937 random(seed);
-  // A panel is a tile's rows of `a`, named by the first, or its columns of `b`, numbered after
-  // them.
+  // A tile reads one panel of `a` and one of `b`. The key of the first is its first row, and the
+  // key of the second is M plus its first column.
   const auto panels_of = [&](const Tile& tile) {
     return std::array{tile.rows.begin, shape.m + tile.cols.begin};
   };
@@ -100,9 +100,9 @@ Traffic replay(const Machine& machine, const Shape& shape, const Plan& plan, uns
     if (turn == schedule.size()) return;
     const Tile tile = schedule.at(turn++);
     for (const int64_t panel : panels_of(tile)) ++readers[panel];
-    // Not a standard distribution, whose values differ between libraries.
-    const double luck = 2 * static_cast<double>(random()) / std::mt19937::max() - 1;
-    workers.push({time, 1 + machine.spread * luck, 0, tile});
+    // The standard distributions are avoided because their values differ between libraries.
+    const double jitter = 2 * static_cast<double>(random()) / std::mt19937::max() - 1;
+    workers.push({time, 1 + machine.spread * jitter, 0, tile});
   };
   for (int64_t worker = 0; worker < machine.workers; ++worker) draw_tile(0);
 
@@ -138,7 +138,7 @@ Traffic replay(const Machine& machine, const Shape& shape, const Plan& plan, uns
   return traffic;
 }
 
-/// Geometric means over the shapes and the seeds.
+/// Prints the geometric means over the shapes and the seeds.
 void print_cell(const Machine& machine, std::span<const Shape> shapes, TileOrder order,
                 int64_t group) {
   const Plan plan{
@@ -183,7 +183,7 @@ constexpr std::array kMachines{
     Machine{"GPU", 132, 25, 128, 256, 64, 0.02}, Machine{"GPU", 132, 50, 128, 256, 64, 0.02},
 };
 
-// The last two give awkward grids; the others favour groups that are powers of two.
+// The last two shapes give irregular grids; the others favour groups that are powers of two.
 constexpr std::array kShapes{
     Shape{2048, 7168, 16384},  Shape{4096, 4096, 4096},  Shape{8192, 8192, 8192},
     Shape{16384, 4096, 14336}, Shape{5500, 4096, 11008}, Shape{9500, 3584, 18944},

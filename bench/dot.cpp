@@ -86,8 +86,8 @@ Contender load_peer(const std::string& path) {
        {"MKL_Set_Num_Threads", "openblas_set_num_threads", "scipy_openblas_set_num_threads64_"}) {
     call_if_present(library, setter, static_cast<int>(slantile::get_num_threads()));
   }
-  if (void* numpys = dlsym(library, "scipy_cblas_sdot64_")) {
-    return calling<int64_t>("OpenBLAS", numpys);
+  if (void* numpy_sdot = dlsym(library, "scipy_cblas_sdot64_")) {
+    return calling<int64_t>("OpenBLAS", numpy_sdot);
   }
   void* sdot = dlsym(library, "cblas_sdot");
   if (sdot == nullptr) throw std::runtime_error(path + " has no cblas_sdot");
@@ -95,7 +95,7 @@ Contender load_peer(const std::string& path) {
   return calling<int>(is_mkl ? "MKL" : std::filesystem::path(path).filename().c_str(), sdot);
 }
 
-/// On huge pages, as NumPy's arrays and the read ceiling's buffer are.
+/// The values lie on huge pages, as NumPy's arrays and the read ceiling's buffer do.
 slantile::Buffer random_values(int64_t count, std::minstd_rand& random) {
   slantile::Buffer memory = slantile::allocate(count * int64_t{sizeof(float)});
   std::uniform_real_distribution<float> uniform(-1, 1);
@@ -165,7 +165,7 @@ void run(const std::vector<std::string>& libraries) {
               static_cast<int>(info.threads));
   std::puts("Ratios are slantile's speed over that line's. Errors are shares of sum(|x * y|).");
   const slantile::ReadProbe probe;
-  std::minstd_rand random;  // one sequence: two with small seeds would be correlated
+  std::minstd_rand random;  // shared, since two generators with small seeds would correlate
   const slantile::Buffer x = random_values(2 * kLongest, random);
   const slantile::Buffer y = random_values(2 * kLongest, random);
   for (const int64_t increment : {1, 2, -1}) {

@@ -25,18 +25,18 @@ constexpr int64_t kChannels = 28672;
 constexpr double kFlopRate = 2e12;
 constexpr double kByteRate = 25e9 / 8;
 constexpr double kLatency = 20e-6;
-constexpr double kWideningRows = 2;
-constexpr int64_t kRoom = int64_t{1} << 28;
+constexpr double kPackingRows = 2;  // packing `b` takes as long as multiplying this many rows
+constexpr int64_t kRegionBytes = int64_t{1} << 28;
 
-/// Address space that stands for operands and workspaces, and is never touched.
-std::byte* room(int index) {
-  static auto* const start = static_cast<std::byte*>(
-      mmap(nullptr, 4 * kRoom, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
-  return start + index * kRoom;
+/// Returns address space that stands for an operand or a workspace, and is never touched.
+std::byte* region(int index) {
+  static auto* const start = static_cast<std::byte*>(mmap(
+      nullptr, 4 * kRegionBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  return start + index * kRegionBytes;
 }
 
 double product_seconds(double m, int64_t k, int64_t n) {
-  return 2 * (m + kWideningRows) * static_cast<double>(k * n) / kFlopRate;
+  return 2 * (m + kPackingRows) * static_cast<double>(k * n) / kFlopRate;
 }
 
 class ClockDevice final : public Device {
@@ -47,8 +47,8 @@ class ClockDevice final : public Device {
   [[nodiscard]] int64_t chunks_for(int64_t m, int64_t k, int64_t n) const override {
     return CpuDevice().chunks_for(m, k, n);
   }
-  std::byte* workspace(int64_t /*bytes*/) override { return room(3); }
-  [[nodiscard]] int64_t capacity() const override { return kRoom; }
+  std::byte* workspace(int64_t /*bytes*/) override { return region(3); }
+  [[nodiscard]] int64_t capacity() const override { return kRegionBytes; }
   void abandon_workspace() noexcept override {}
   void multiply(const ConstMatrix& a, const ConstMatrix& b, const std::optional<ConstVector>&,
                 const Matrix&) override {
@@ -63,13 +63,13 @@ class ClockDevice final : public Device {
 };
 
 struct Network {
-  struct Letter {
+  struct Packet {
     double arrival;
-    std::vector<std::byte> bytes;  ///< of the agreement; rows are not really sent
+    std::vector<std::byte> bytes;  ///< only call headers are copied, never matrix rows
   };
   std::mutex mutex;
   std::condition_variable changed;
-  std::map<std::pair<int, int>, std::deque<Letter>> letters;  ///< by sender and receiver
+  std::map<std::pair<int, int>, std::deque<Packet>> packets;  ///< by sender and receiver
 };
 
 class ClockCommunicator final : public Communicator {
@@ -85,8 +85,8 @@ class ClockCommunicator final : public Communicator {
     const std::lock_guard lock(network_.mutex);
     for (const Message& message : sends) {
       link_free_ = std::max(link_free_, clock_) + static_cast<double>(message.bytes) / kByteRate;
-      const bool is_rows = message.data >= room(3) && message.data < room(4);
-      network_.letters[{rank_, message.peer}].push_back(
+      const bool is_rows = message.data >= region(3) && message.data < region(4);
+      network_.packets[{rank_, message.peer}].push_back(
           {link_free_ + kLatency, {message.data, message.data + (is_rows ? 0 : message.bytes)}});
     }
     rounds_.push_back({{receives.begin(), receives.end()}, link_free_});
@@ -96,7 +96,7 @@ class ClockCommunicator final : public Communicator {
   bool finish(double /*seconds*/) override {
     std::unique_lock lock(network_.mutex);
     for (const Message& message : rounds_.front().receives) {
-      auto& queue = network_.letters[{message.peer, rank_}];
+      auto& queue = network_.packets[{message.peer, rank_}];
       network_.changed.wait(lock, [&] { return !queue.empty(); });
       clock_ = std::max(clock_, queue.front().arrival);
       std::copy(queue.front().bytes.begin(), queue.front().bytes.end(), message.data);
@@ -125,7 +125,7 @@ enum class Kind : uint8_t { all_gather, reduce_scatter, all_reduce };
 
 double simulate(Kind kind, int ranks) {
   const auto matrix = [](int index, int64_t rows, int64_t cols) {
-    return Matrix::row_major(room(index), DType::bf16, rows, cols);
+    return Matrix::row_major(region(index), DType::bf16, rows, cols);
   };
   const int64_t share = kChannels / ranks;
   Network network;
@@ -158,7 +158,7 @@ void report(const char* name, Kind kind, double bytes_per_element) {
   for (const int ranks : {2, 8, 16, 32, 64}) {
     const double product = product_seconds(kTokens, kWidth, kChannels / ranks);
     const double link = (1 - 1.0 / ranks) * kTokens * kWidth * bytes_per_element / kByteRate;
-    const double chunked = product * (1 + kWideningRows * kChunks / kTokens);
+    const double chunked = product * (1 + kPackingRows * kChunks / kTokens);
     const double model = std::max(chunked, link) + std::min(chunked, link) / kChunks;
     const double fused = simulate(kind, ranks);
     std::printf("%-15s %5d %9.1f %9.1f %9.1f %9.1f %6.0f%%\n", name, ranks, product * 1e3,

@@ -80,7 +80,7 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
     models = {"stock": copy.deepcopy(model)} if args.accuracy or args.speed else {}
 
-    models["slantile"] = slantile.torch.accelerate(model)  # all that it takes
+    models["slantile"] = slantile.torch.accelerate(model)  # the only change to a stock program
 
     text = generate(model, tokenizer, args.prompt, args.new_tokens)
     figures = {}

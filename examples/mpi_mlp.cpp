@@ -17,7 +17,7 @@ constexpr int64_t kTokens = 1001;
 constexpr int64_t kWidth = 256;
 constexpr int64_t kChannels = 1030;
 
-/// Small integers, so that every sum is exact in whatever order.
+/// A matrix of small integers, so that every sum is exact in any order.
 class Array {
  public:
   Array(int64_t rows, int64_t cols)
@@ -38,8 +38,9 @@ class Array {
   st::Matrix view_;
 };
 
-struct Share {
-  Share(int64_t total, const st::dist::Group& group)
+/// The part of `total` rows or columns that belongs to this rank.
+struct Shard {
+  Shard(int64_t total, const st::dist::Group& group)
       : count(st::dist::block_rows(total, group.rank(), group.size())) {
     for (int rank = 0; rank < group.rank(); ++rank) {
       first += st::dist::block_rows(total, rank, group.size());
@@ -52,8 +53,8 @@ struct Share {
 
 bool run() {
   st::dist::Group group = st::dist::mpi_group(MPI_COMM_WORLD);
-  const Share tokens(kTokens, group);
-  const Share channels(kChannels, group);
+  const Shard tokens(kTokens, group);
+  const Shard channels(kChannels, group);
   const Array x(kTokens, kWidth);
   const Array up(kWidth, kChannels);
   const Array down(kChannels, kWidth);
@@ -68,7 +69,7 @@ bool run() {
                                   down.view().block(channels.first, 0, channels.count, kWidth),
                                   y.view(), group, {.common = {.chunks = 4}});
 
-  // The same tokens through the whole MLP.
+  // The reference sends the same tokens through the unsplit MLP.
   Array all_hidden(tokens.count, kChannels);
   const Array expected(tokens.count, kWidth);
   st::matmul(x.view().block(tokens.first, 0, tokens.count, kWidth), up.view(), all_hidden.view());
@@ -84,7 +85,8 @@ bool run() {
 }  // namespace
 
 int main(int argc, char** argv) {
-  int provided = 0;  // with less than this, results are the same but little overlaps
+  // A lower thread level gives the same results, but little communication is then overlapped.
+  int provided = 0;
   MPI_Init_thread(&argc, &argv, MPI_THREAD_SERIALIZED, &provided);
   bool right = false;
   try {

@@ -58,7 +58,7 @@ def main() -> None:
     all_weights = projection_weights(model)
     whole = model(**inputs).logits.float()
 
-    slantile.torch.shard_llama(model, group)  # all that it takes
+    slantile.torch.shard_llama(model, group)  # splits the model in place
 
     # Every rank gets the same logits, bit for bit, so greedy decoding keeps them in step.
     sharded = model(**inputs).logits.float()

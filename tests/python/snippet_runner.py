@@ -1,4 +1,7 @@
-"""Runs each line of JSON text as code in one namespace, and answers with its traceback or ""."""
+"""The interpreter that a page's Python blocks share.
+
+Each input line is one block as a JSON string. Each output line is its traceback, or "" on success.
+"""
 
 import json
 import os
@@ -6,7 +9,7 @@ import sys
 import traceback
 
 answers = os.fdopen(os.dup(1), "w")
-os.dup2(2, 1)
+os.dup2(2, 1)  # what a block prints must not mix with the answers
 sys.path[0] = ""
 namespace = {"__name__": "__main__"}
 for request in sys.stdin:

@@ -58,7 +58,7 @@ def blocks_of(text):
 
 
 class Page:
-    """Its blocks run in order, in one folder. The Python ones share an interpreter."""
+    """A page's blocks run in order, in one folder. Its Python blocks share an interpreter."""
 
     def __init__(self, blocks, folder):
         self._waiting = list(blocks)
@@ -88,7 +88,7 @@ class Page:
             self._python.communicate()
 
     def check(self, block):
-        """Runs the blocks up to this one, and raises what this one did."""
+        """Runs the blocks up to this one, and raises this block's error if it had one."""
         while block not in self._outcomes:
             earlier = self._waiting.pop(0)
             try:

@@ -1,4 +1,4 @@
-"""Every code block of the README and the docs."""
+"""Runs every code block of the README and the docs."""
 
 import contextlib
 
