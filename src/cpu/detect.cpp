@@ -36,8 +36,8 @@ bool system_keeps_tiles() {
   return syscall(SYS_arch_prctl, kGetSupportedStates, &states) == 0 && has_bit(states, kTileData);
 }
 
-// It is for all threads, and lasts. Since it raises the least size of a signal stack, it is asked
-// only when AMX is chosen, and is refused if some thread already has a smaller one.
+// The permission covers all threads, for good. It raises the least size of a signal stack, so it is
+// asked for only when AMX is chosen, and Linux refuses it if some thread has a smaller stack.
 bool ask_for_tiles() {
   constexpr int kRequestState = 0x1023;
   return syscall(SYS_arch_prctl, kRequestState, kTileData) == 0;
@@ -70,16 +70,16 @@ void add_vector_sets(std::vector<Isa>& isas) {
   isas.push_back(
       {"avx512_vnni", &kAvx512Kernels, &kAvx512RowwiseKernels, encode, &kVnniQuantKernels});
   if (!has_bit(later, 5)) return;
-  // AMD's cores multiply pairs as fast as single values. Intel's are no faster than with FMAs.
+  // On AMD's cores vdpbf16ps doubles the rate of FMAs. On Intel's it gains nothing.
   isas.push_back({"avx512_bf16", &kAvx512Kernels, &kAvx512RowwiseKernels, encode,
-                  &kVnniQuantKernels, &kAvx512PairKernels, __builtin_cpu_is("amd") == 0});
+                  &kVnniQuantKernels, &kAvx512Bf16Kernels, __builtin_cpu_is("amd") == 0});
 
   // AMX-BF16, AMX-TILE and AMX-INT8.
   const unsigned amx = Leaf(7, 0).d;
   if (!has_bit(amx, 22) || !has_bit(amx, 24) || !has_bit(amx, 25) || !system_keeps_tiles()) return;
-  // These have never run on real hardware.
+  // AMX's kernels have never run on real hardware.
   isas.push_back({"amx", &kAvx512Kernels, &kAvx512RowwiseKernels, encode, &kAmxQuantKernels,
-                  &kAmxPairKernels, true, ask_for_tiles});
+                  &kAmxBf16Kernels, true, ask_for_tiles});
 }
 
 #elif defined(__aarch64__)

@@ -1,7 +1,7 @@
 // Which of the processor's instruction sets is used.
 //
-// The sets are not on one line: a processor may have AVX-VNNI without AVX-512, or the reverse. So a
-// cap allows the abilities of the set that it names, and the best set that needs no others is
+// The sets have no single order: a processor may have AVX-VNNI without AVX-512, or the reverse. So
+// a cap allows the abilities of the set that it names, and the best set that needs no others is
 // chosen. That also gives a name a meaning on the other architecture.
 #include "cpu/dispatch.hpp"
 

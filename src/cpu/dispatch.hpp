@@ -5,7 +5,6 @@
 #include <string_view>
 #include <vector>
 
-#include "cpu/gemm/bf16/kernels.hpp"
 #include "cpu/gemm/int/kernels.hpp"
 #include "cpu/gemm/kernels.hpp"
 #include "cpu/rowwise/kernels.hpp"
@@ -18,15 +17,10 @@ struct Isa {
   const RowwiseKernels* rowwise;
   const EncodeKernels* encode;
   const QuantKernels* quant;
-  const PairKernels* pairs = nullptr;
-  bool only_by_name = false;
+  const GemmKernels* bf16 = nullptr;  ///< null where bf16 products are f32 FMAs
+  bool only_by_name = false;  ///< whether it runs only when SLANTILE_ISA or set_isa names it
   /// Asks the operating system for the use of the set's registers, if they need that.
   bool (*ask_permission)() = nullptr;
-
-  /// Null where products of this type are FMAs.
-  [[nodiscard]] const PairKernels* pairs_for(DType dtype) const {
-    return dtype == DType::bf16 ? pairs : nullptr;
-  }
 };
 
 /// The sets that this build can run on this processor, the best last. The first is `portable`.

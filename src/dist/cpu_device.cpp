@@ -27,11 +27,11 @@ class Adder {
  public:
   Adder(const cpu::Isa& isa, std::span<const ConstMatrix> parts,
         const std::optional<ConstVector>& bias, const Matrix& out)
-      : kernels_(isa.kernels->gemm),
+      : kernels_(*isa.kernels),
         parts_(parts),
         bias_(bias),
         out_(out),
-        stride_(smaller(round_up(out.cols, kernels_.panel_cols), kMostCols)),
+        stride_(smaller(round_up(out.cols, kernels_.gemm.shape.nr), kMostCols)),
         across_(ceil_div(out.cols, stride_)) {}
 
   [[nodiscard]] int64_t tiles() const { return ceil_div(out_.rows, kTile / stride_) * across_; }
@@ -51,21 +51,26 @@ class Adder {
     widen(of(parts_.front()), total.data());
     for (const ConstMatrix& part : parts_.subspan(1)) {
       widen(of(part), term.data());
-      kernels_.finish({term.data(), stride_, nullptr, false, 1, 1, total_view});
+      kernels_.epilogue({.acc = reinterpret_cast<const std::byte*>(term.data()),
+                         .acc_stride = stride_,
+                         .out = total_view,
+                         .addend = total_view,
+                         .beta = 1});
     }
     if (bias_) widen(ops::as_row(bias_->slice(cols.begin, cols.size())), term.data());
-    kernels_.finish({total.data(), stride_, bias_ ? term.data() : nullptr, false, 1, 0, of(out_)});
+    kernels_.epilogue({.acc = total_view.data,
+                       .acc_stride = stride_,
+                       .out = of(out_),
+                       .bias = bias_ ? term.data() : nullptr});
   }
 
  private:
   static constexpr int64_t kTile = 2048;
   static constexpr int64_t kMostCols = 1024;
 
-  void widen(const ConstMatrix& from, float* to) const {
-    kernels_.widen(from, {to, stride_, kernels_.panel_cols});
-  }
+  void widen(const ConstMatrix& from, float* to) const { kernels_.gemm.pack_a(from, to, stride_); }
 
-  const cpu::GemmKernels& kernels_;
+  const cpu::KernelTable& kernels_;
   std::span<const ConstMatrix> parts_;
   const std::optional<ConstVector>& bias_;
   Matrix out_;

@@ -48,16 +48,16 @@ double measure_rate(double seconds, FunctionRef<double()> count) {
 }  // namespace
 
 double measure_fma_rate(double seconds) {
-  const auto count_fmas = cpu::active_isa().kernels->ceiling.count_fmas;
+  const auto count_fmas = cpu::active_isa().kernels->gemm.count_fmas;
   return measure_rate(seconds, [&] { return count_fmas(1 << 15, 1); });
 }
 
 double measure_bf16_rate(double seconds) {
-  const cpu::PairKernels* pairs = cpu::active_isa().pairs;
-  if (pairs == nullptr) return measure_fma_rate(seconds);
+  const cpu::GemmKernels* bf16 = cpu::active_isa().bf16;
+  if (bf16 == nullptr) return measure_fma_rate(seconds);
   const auto two_ones = std::bit_cast<float>(0x3f803f80);
-  const int64_t rounds = (1 << 15) / pairs->step;
-  return measure_rate(seconds, [&] { return pairs->count_fmas(rounds, two_ones); });
+  const int64_t rounds = (1 << 15) / (bf16->k_step / 2);
+  return measure_rate(seconds, [&] { return bf16->count_fmas(rounds, two_ones); });
 }
 
 double measure_int8_rate(double seconds) {
@@ -82,7 +82,7 @@ ReadProbe::ReadProbe(int64_t bytes) {
 
 double ReadProbe::measure() const {
   const cpu::Context context = cpu::default_context();
-  const auto sum_streams = context.isa.kernels->ceiling.sum_streams;
+  const auto sum_streams = context.isa.kernels->sum_streams;
   const auto* values = static_cast<const float*>(memory_.get());
   std::atomic<int64_t> ones{0};
   const Clock::time_point start = Clock::now();

@@ -5,7 +5,7 @@
 
 #include "base/fail.hpp"
 #include "cpu/context.hpp"
-#include "cpu/gemm/bf16/operands.hpp"
+#include "cpu/gemm/float_operands.hpp"
 #include "format/floats.hpp"
 #include "ops/checks/lengths.hpp"
 #include "ops/checks/products.hpp"
@@ -21,13 +21,14 @@ using AddRun =
 
 /// Walks the valid rows twice: to check and measure them before anything is written, then to
 /// multiply them.
-void multiply_runs(const cpu::Context& context, Operator op, const cpu::FloatOperands& operands,
+void multiply_runs(const cpu::Context& context, Operator op, const ConstBatch& a,
+                   const ConstBatch& b, const cpu::Epilogue& epilogue,
                    const std::optional<Plan>& requested, FunctionRef<void(AddRun)> for_each_run) {
   int64_t runs = 0;
   int64_t rows = 0;
   int64_t segments = 0;
   int64_t last_b = -1;
-  Problem problem = problem_like(op, operands.a.first(), operands.b.first());
+  Problem problem = problem_like(op, a.first(), b.first());
   for_each_run(
       [&](int64_t /*entry*/, Range valid, int64_t b_entry, int64_t /*cols*/, int64_t /*depth*/) {
         if (valid.empty()) return;
@@ -35,20 +36,20 @@ void multiply_runs(const cpu::Context& context, Operator op, const cpu::FloatOpe
         rows += valid.size();
         if (std::exchange(last_b, b_entry) == b_entry) return;
         ++segments;
-        // The full sizes, not the valid ones, so that one tuned plan serves every batch.
-        problem.k = std::max(problem.k, operands.b[b_entry].rows);
-        problem.n = std::max(problem.n, operands.b[b_entry].cols);
+        // The problem has the full sizes, not the valid ones, so that one plan serves every batch.
+        problem.k = std::max(problem.k, b[b_entry].rows);
+        problem.n = std::max(problem.n, b[b_entry].cols);
       });
   problem.batch = std::max<int64_t>(segments, 1);
   problem.m = ceil_div(rows, problem.batch);
 
   const Plan plan = plan_for(problem, context, requested);
-  const auto run = [&](std::span<Segment> wave) {
-    cpu::run_matmul_tiles(context, operands, wave, plan);
-  };
+  const cpu::FloatOperands operands(context.isa, a, b);
+  const cpu::Gemm gemm(context.isa, operands, epilogue, plan);
+  const auto run = [&](std::span<Segment> wave) { gemm.run(context, wave); };
   Waves waves(runs, run);
   for_each_run([&](int64_t entry, Range valid, int64_t b_entry, int64_t cols, int64_t depth) {
-    waves.add(entry, valid, b_entry, cols, is_zero(operands.alpha) ? 0 : depth);
+    waves.add(entry, valid, b_entry, cols, is_zero(epilogue.alpha) ? 0 : depth);
   });
   waves.flush();
 }
@@ -122,16 +123,16 @@ void checked_masked_bmm(const ConstBatch& a, const ConstBatch& b, const Batch& o
   const bool shares_b = b.axes().empty();
   const ValidParts valid(a, b, options);
   const cpu::Context context = cpu::default_context();
-  multiply_runs(context, Operator::masked_bmm, {a, b, out, {}, options.alpha, options.beta},
-                options.plan, [&](AddRun add) {
-                  for (int64_t entry = 0; entry < entries; ++entry) {
-                    const int64_t cols = valid.cols(entry);
-                    const int64_t depth = valid.depth(entry);
-                    valid.for_each_run(entry, [&](Range rows) {
-                      add(entry, rows, shares_b ? 0 : entry, cols, depth);
-                    });
-                  }
-                });
+  multiply_runs(
+      context, Operator::masked_bmm, a, b,
+      {.out = out, .alpha = options.alpha, .beta = options.beta}, options.plan, [&](AddRun add) {
+        for (int64_t entry = 0; entry < entries; ++entry) {
+          const int64_t cols = valid.cols(entry);
+          const int64_t depth = valid.depth(entry);
+          valid.for_each_run(
+              entry, [&](Range rows) { add(entry, rows, shares_b ? 0 : entry, cols, depth); });
+        }
+      });
   if (options.zero_invalid) zero_invalid_parts(context, out, valid);
 }
 
@@ -143,8 +144,8 @@ void checked_grouped_matmul(const ConstMatrix& a, const ConstBatch& b, const Con
   const int64_t groups = b.size();
 
   int64_t end = 0;
-  multiply_runs(cpu::default_context(), Operator::grouped_matmul, {all_a, b, all_out}, options.plan,
-                [&](AddRun add) {
+  multiply_runs(cpu::default_context(), Operator::grouped_matmul, all_a, b, {.out = all_out},
+                options.plan, [&](AddRun add) {
                   end = 0;
                   for (int64_t group = 0; group < groups; ++group) {
                     const int64_t begin = end;

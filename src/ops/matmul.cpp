@@ -4,7 +4,7 @@
 
 #include "base/fail.hpp"
 #include "cpu/context.hpp"
-#include "cpu/gemm/bf16/operands.hpp"
+#include "cpu/gemm/float_operands.hpp"
 #include "cpu/gemm/planner.hpp"
 #include "format/floats.hpp"
 #include "ops/checks/products.hpp"
@@ -35,11 +35,14 @@ void multiply(const ConstBatch& a, const ConstBatch& b, const Batch& out,
 
   const cpu::Context context = cpu::default_context();
   const Plan plan = plan_for(problem, context, options.plan);
-  const cpu::FloatOperands operands{a,         b, out, options.bias, options.alpha, options.beta,
-                                    transposed};
-  const auto run = [&](std::span<Segment> segments) {
-    cpu::run_matmul_tiles(context, operands, segments, plan);
-  };
+  const cpu::FloatOperands operands(context.isa, a, b, transposed);
+  const cpu::Epilogue epilogue{.out = out,
+                               .bias = options.bias,
+                               .alpha = options.alpha,
+                               .beta = options.beta,
+                               .transposed = transposed};
+  const cpu::Gemm gemm(context.isa, operands, epilogue, plan);
+  const auto run = [&](std::span<Segment> segments) { gemm.run(context, segments); };
   Waves waves(entries, run);
   for (int64_t entry = 0; entry < entries; ++entry) {
     waves.add(entry, {0, transposed ? n : m}, shares_b ? 0 : entry, transposed ? m : n, k);

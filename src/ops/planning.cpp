@@ -58,7 +58,7 @@ Plan checked_plan(Plan plan, const Setting& setting) {
   if (plan.order > TileOrder::diagonal) fail_value("plan.order is not a TileOrder");
   if (plan.kernel > Kernel::stream) fail_value("plan.kernel is not a Kernel of the CPU");
   plan.threads = std::min(plan.threads, setting.threads);
-  plan.scratch_bytes = cpu::scratch_bytes(plan, setting.shape());
+  plan.scratch_bytes = cpu::GemmWorkspace(plan, setting.shape()).bytes();
   if (plan.scratch_bytes > cpu::kScratchLimit) {
     fail_value("plan needs ", plan.scratch_bytes, " bytes of scratch for each thread; expected at ",
                "most ", cpu::kScratchLimit, ", so use smaller tiles or blocks");

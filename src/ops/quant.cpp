@@ -5,6 +5,7 @@
 #include "cpu/context.hpp"
 #include "cpu/flat_quant/flat_quant.hpp"
 #include "cpu/gemm/int/operands.hpp"
+#include "cpu/gemm/int/strips.hpp"
 #include "cpu/quantize/encoder.hpp"
 #include "ops/checks/quant.hpp"
 #include "ops/planning.hpp"
@@ -26,8 +27,15 @@ void checked_quant_matmul(const ConstQuantized& x, const Weights& w, const Matri
         .a_format = x.format,
         .b_format = w.format};
     const cpu::Context context = cpu::default_context();
-    cpu::quant_matmul(context, x, w, out, options.bias,
-                      ops::plan_for(problem, context, options.plan));
+    const Plan plan = ops::plan_for(problem, context, options.plan);
+    if (out.empty()) return;
+    const Batch outputs = out;
+    const cpu::IntOperands operands(context.isa, x, std::span(&w, 1));
+    const RowRun all_rows{.count = out.rows};
+    Segment segment{
+        .rows = out.rows, .cols = out.cols, .depth = operands.depth(), .runs = {&all_rows, 1}};
+    cpu::Gemm(context.isa, operands, {.out = outputs, .bias = options.bias}, plan)
+        .run(context, {&segment, 1});
   });
 }
 

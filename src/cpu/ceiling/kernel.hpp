@@ -20,7 +20,7 @@ SLANTILE_LOCAL double sum_of_lanes(const typename V::Vec (&vectors)[kCount]) {
 /// As many chains as the microkernel has. Each starts elsewhere, or the compiler would merge them.
 template <class V>
 static double count_fmas(int64_t rounds, float one) {
-  constexpr int kChains = V::kTileRows * V::kTileVectors;
+  constexpr int kChains = V::kMr * V::kNrVectors;
   const typename V::Vec factor = V::broadcast(one);
   typename V::Vec chains[kChains];
   SLANTILE_UNROLL
@@ -28,7 +28,7 @@ static double count_fmas(int64_t rounds, float one) {
   const double start = sum_of_lanes<V>(chains);
   for (int64_t round = 0; round < rounds; ++round) {
     SLANTILE_UNROLL
-    for (int i = 0; i < kChains; ++i) chains[i] = V::fma(factor, factor, chains[i]);
+    for (int i = 0; i < kChains; ++i) chains[i] = V::accumulate(chains[i], factor, factor);
   }
   return sum_of_lanes<V>(chains) - start;
 }

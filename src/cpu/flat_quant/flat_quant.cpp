@@ -5,7 +5,6 @@
 #include <new>
 #include <utility>
 
-#include "cpu/gemm/bf16/operands.hpp"
 #include "cpu/quantize/encoder.hpp"
 
 namespace slantile::cpu {
@@ -14,33 +13,28 @@ namespace {
 constexpr int64_t kFloatBytes = sizeof(float);
 constexpr int64_t kLineFloats = kCacheLine / kFloatBytes;
 
-/// An odd number of cache lines, so that a column spreads over all the sets.
-int64_t stride_for(int64_t cols) { return (ceil_div(cols, kLineFloats) | 1) * kLineFloats; }
-
-/// Starts a worker's scratch.
+/// The start of a worker's scratch.
 struct alignas(kCacheLine) WorkerState {
   bool has_factors = false;
+  HasTiny tiny_factors = false;
   std::atomic<int64_t> parts_done{0};  ///< of the shared token that has this worker's number
 };
 
-/// Rows that the right operand of a product takes.
-int64_t packed_depth(const PairKernels* pairs, int64_t depth) {
-  return pairs != nullptr ? pair_depth(*pairs, depth) : depth;
-}
-
-/// Where the matrices, of f32 values or of bf16 pairs, lie in a worker's scratch, in elements.
+/// Where the matrices lie in a worker's scratch, in words.
 struct FlatLayout {
-  FlatLayout(const FlatProblem& problem, const FlatPlan& plan, const PairKernels* pairs)
-      : m_stride(stride_for(problem.m)),
-        n_stride(stride_for(problem.n)),
-        t_stride(stride_for(plan.strip_cols)),
-        x_rows(problem.has_p2 ? problem.m : packed_depth(pairs, problem.m)),
+  FlatLayout(const FlatProblem& problem, const FlatPlan& plan, const BlockGemm& gemm)
+      : m_stride(padded_stride(problem.m)),
+        n_stride(padded_stride(problem.n)),
+        t_stride(padded_stride(plan.strip_cols)),
+        x_rows(problem.has_p2 ? problem.m : gemm.words(problem.m)),
         p2(p1 + problem.m * m_stride),
-        x(p2 + (problem.has_p2 ? packed_depth(pairs, problem.n) * n_stride : 0)),
+        x(p2 + (problem.has_p2 ? gemm.words(problem.n) * n_stride : 0)),
         t(x + plan.tokens_per_pass * x_rows * n_stride + kLineFloats),
-        t_pairs(t + (problem.has_p2 ? plan.tokens_per_pass * problem.m * t_stride : 0)),
-        z(t_pairs + (pairs != nullptr ? pair_depth(*pairs, problem.m) * t_stride : 0)),
+        packed_t(t + (problem.has_p2 ? plan.tokens_per_pass * problem.m * t_stride : 0)),
+        z(packed_t + (gemm.kernels().word_values > 1 ? gemm.words(problem.m) * t_stride : 0)),
         bytes(z * kFloatBytes + Encoder::space_bytes(problem.m * problem.n) + kCacheLine) {}
+
+  [[nodiscard]] bool packs_t_in_place() const { return z == packed_t; }
 
   int64_t m_stride;
   int64_t n_stride;
@@ -50,7 +44,7 @@ struct FlatLayout {
   int64_t p2;
   int64_t x;
   int64_t t;
-  int64_t t_pairs;
+  int64_t packed_t;
   int64_t z;
   int64_t bytes;
 };
@@ -60,14 +54,12 @@ class FlatRun {
   FlatRun(const Context& context, const FlatOperands& operands, const FlatProblem& problem,
           const FlatPlan& plan)
       : context_(context),
-        gemm_(context.isa.kernels->gemm),
-        kernels_(*context.isa.encode),
-        pairs_(context.isa.pairs_for(operands.p1.dtype)),
+        gemm_(context.isa, operands.p1.dtype),
         operands_(operands),
         problem_(problem),
         plan_(plan),
-        at_(problem, plan, pairs_),
-        encoder_(kernels_, operands.out, operands.options),
+        at_(problem, plan, gemm_),
+        encoder_(*context.isa.encode, operands.out, operands.options),
         scratch_(context.arena.take(plan.threads, at_.bytes)) {
     for (int64_t worker = 0; worker < plan.threads; ++worker) new (scratch_.of(worker)) WorkerState;
   }
@@ -88,7 +80,7 @@ class FlatRun {
     context_.parallel_for(ceil_div(problem_.tokens, per_draw), plan_.threads, run_draw);
   }
 
-  /// There are more workers than tokens. Whoever finishes a token's last part encodes it.
+  /// There are more workers than tokens. The worker that finishes a token's last part encodes it.
   void run_shared_tokens() const {
     const int64_t parts = plan_.threads_per_token;
     const int64_t strips = ceil_div(problem_.n, plan_.strip_cols);
@@ -97,12 +89,12 @@ class FlatRun {
                             const int64_t token = index / parts;
                             const int64_t part = index % parts;
                             float* z = memory(token) + at_.z;
-                            load(worker, {token, token + 1});
+                            const HasTiny tiny = pack(worker, {token, token + 1});
                             for (int64_t strip = strips * part / parts;
                                  strip < strips * (part + 1) / parts; ++strip) {
                               const Range cols = strip_at(strip * plan_.strip_cols);
-                              times_p2(worker, 1, cols);
-                              p1_times(worker, 0, cols, z);
+                              times_p2(worker, 1, cols, tiny);
+                              p1_times(worker, 0, cols, z, tiny);
                             }
                             if (++state(token).parts_done == parts) encode(z, token);
                           });
@@ -119,61 +111,49 @@ class FlatRun {
     return Range{0, problem_.n}.piece(col, plan_.strip_cols);
   }
 
-  /// That is faster. Only as the left operand of a product can a token's rows do without padding.
+  /// Packing a contiguous token as one long row is faster than packing its rows. They then have no
+  /// padding, which only the left operand of a product can do without.
   [[nodiscard]] bool packs_as_one_row() const {
     if (!problem_.has_p2 || !operands_.x.is_strided()) return false;
     const ConstMatrix token = operands_.x.first();
     if (token.row_stride != problem_.n * token.col_stride) return false;
-    return pairs_ == nullptr ||
-           (token.col_stride == size_of(token.dtype) && problem_.n % (2 * pairs_->step) == 0);
+    return gemm_.kernels().word_values == 1 ||
+           (token.col_stride == size_of(token.dtype) && problem_.n % gemm_.kernels().k_step == 0);
   }
 
   /// A pass has one token or one strip, so one z serves it.
   void run_pass(int64_t worker, Range tokens) const {
     float* z = memory(worker) + at_.z;
-    load(worker, tokens);
+    const HasTiny tiny = pack(worker, tokens);
     for (int64_t col = 0; col < problem_.n; col += plan_.strip_cols) {
       const Range cols = strip_at(col);
-      times_p2(worker, tokens.size(), cols);
+      times_p2(worker, tokens.size(), cols, tiny);
       for (int64_t slot = 0; slot < tokens.size(); ++slot) {
-        p1_times(worker, slot, cols, z);
+        p1_times(worker, slot, cols, z, tiny);
         if (cols.end == problem_.n) encode(z, tokens.begin + slot);
       }
     }
   }
 
-  void pack_left(const ConstMatrix& from, float* to, int64_t stride) const {
-    if (pairs_ == nullptr) return widen_rows(gemm_, from, to, stride);
-    pairs_->pair_cols(from, to, stride);
-  }
-
-  void pack_right(const ConstMatrix& from, float* to, int64_t stride) const {
-    if (pairs_ == nullptr) return widen_rows(gemm_, from, to, stride);
-    pairs_->pair_rows(from, {to, stride, kPairPanel});
-    pad_pair_rows(*pairs_, from.rows, from.cols, {to, stride, kPairPanel});
-  }
-
-  void multiply(FactorProduct product) const {
-    if (pairs_ == nullptr) return kernels_.multiply(product);
-    product.depth = pair_depth(*pairs_, product.depth);
-    product.precision = DType::f32;
-    pairs_->multiply_factor(product);
-  }
-
   void encode(float* z, int64_t token) const {
-    // A flushed sum can be -0, to which `matmul` would add its bias of +0. MXFP4 keeps that sign.
-    if (pairs_ != nullptr && operands_.out.format == QuantFormat::mxfp4) {
-      kernels_.scale(1, z, operands_.out.cols, z);
+    // A flushed sum can be -0, to which `matmul` would add its bias of +0. A codebook keeps that
+    // sign.
+    if (gemm_.kernels().flushes_denormals && has_codebook(operands_.out.format)) {
+      context_.isa.kernels->gemm.scale_row(1, z, operands_.out.cols, z);
     }
     encoder_.encode_row(z, token);
   }
 
-  void load(int64_t worker, Range tokens) const {
+  /// Packs the tokens, and the factors if this worker has not yet done so.
+  [[nodiscard]] HasTiny pack(int64_t worker, Range tokens) const {
     float* own = memory(worker);
-    if (!std::exchange(state(worker).has_factors, true)) {
-      pack_left(operands_.p1, own + at_.p1, at_.m_stride);
-      if (problem_.has_p2) pack_right(operands_.p2, own + at_.p2, at_.n_stride);
+    WorkerState& kept = state(worker);
+    if (!std::exchange(kept.has_factors, true)) {
+      kept.tiny_factors = gemm_.pack_a(operands_.p1, own + at_.p1, at_.m_stride);
+      if (problem_.has_p2)
+        kept.tiny_factors |= gemm_.pack_b(operands_.p2, own + at_.p2, at_.n_stride);
     }
+    HasTiny tiny = kept.tiny_factors;
     for (int64_t slot = 0; slot < tokens.size(); ++slot) {
       ConstMatrix token = operands_.x[tokens.begin + slot];
       if (dense_x_) {
@@ -181,45 +161,46 @@ class FlatRun {
         token.row_stride *= std::exchange(token.rows, 1);
       }
       float* to = own + at_.x + slot * at_.x_rows * x_stride_;
-      problem_.has_p2 ? pack_left(token, to, x_stride_) : pack_right(token, to, x_stride_);
+      tiny |=
+          problem_.has_p2 ? gemm_.pack_a(token, to, x_stride_) : gemm_.pack_b(token, to, x_stride_);
     }
+    return tiny;
   }
 
-  void times_p2(int64_t worker, int64_t tokens, Range cols) const {
+  /// t = x @ p2, for these columns of all the packed tokens.
+  void times_p2(int64_t worker, int64_t tokens, Range cols, HasTiny tiny) const {
     if (!problem_.has_p2) return;
     float* own = memory(worker);
-    multiply({own + at_.x, x_stride_, own + at_.p2 + cols.begin, at_.n_stride, own + at_.t,
-              at_.t_stride, tokens * problem_.m, cols.size(), problem_.n, operands_.p1.dtype,
-              true});
+    gemm_.multiply(StridedArgs{own + at_.x, x_stride_, own + at_.p2 + cols.begin, at_.n_stride,
+                               own + at_.t, at_.t_stride, tokens * problem_.m, cols.size(),
+                               problem_.n, true, tiny});
   }
 
-  void p1_times(int64_t worker, int64_t slot, Range cols, float* z) const {
+  /// z = p1 @ t, for these columns of one token.
+  void p1_times(int64_t worker, int64_t slot, Range cols, float* z, HasTiny tiny) const {
     float* own = memory(worker);
     const int64_t stride = problem_.has_p2 ? at_.t_stride : at_.n_stride;
-    const float* t =
-        own + (problem_.has_p2 ? at_.t : at_.x + cols.begin) + slot * at_.x_rows * stride;
-    const bool scalar = plan_.strategy == FlatStrategy::scalar;
-    if (pairs_ != nullptr && problem_.has_p2) {
-      float* rounded = own + at_.t_pairs;
-      pairs_->round_rows(std::exchange(t, rounded), problem_.m, cols.size(), stride, rounded);
-      if (!scalar) pad_pair_rows(*pairs_, problem_.m, cols.size(), {rounded, stride, kPairPanel});
+    float* t = own + (problem_.has_p2 ? at_.t : at_.x + cols.begin) + slot * at_.x_rows * stride;
+    if (problem_.has_p2) {
+      float* packed = at_.packs_t_in_place() ? t : own + at_.packed_t;
+      tiny |=
+          gemm_.repack_b({t, packed, stride, problem_.m, cols.size(), operands_.p1.dtype, tiny});
+      t = packed;
     }
-    if (scalar)
-      return (pairs_ != nullptr ? pairs_->scale : kernels_.scale)(own[at_.p1], t, cols.size(), z);
-    multiply({own + at_.p1, at_.m_stride, t, stride, z + cols.begin, problem_.n, problem_.m,
-              cols.size(), problem_.m, DType::f32, false});
+    if (plan_.strategy == FlatStrategy::scalar)
+      return gemm_.kernels().scale_row(own[at_.p1], t, cols.size(), z);
+    gemm_.multiply(StridedArgs{own + at_.p1, at_.m_stride, t, stride, z + cols.begin, problem_.n,
+                               problem_.m, cols.size(), problem_.m, false, tiny});
   }
 
   const Context& context_;
-  const GemmKernels& gemm_;
-  const EncodeKernels& kernels_;
-  const PairKernels* pairs_;
+  BlockGemm gemm_;
   const FlatOperands& operands_;
   const FlatProblem& problem_;
   const FlatPlan& plan_;
   FlatLayout at_;
   bool dense_x_ = packs_as_one_row();
-  int64_t x_stride_ = dense_x_ ? packed_depth(pairs_, problem_.n) : at_.n_stride;
+  int64_t x_stride_ = dense_x_ ? gemm_.words(problem_.n) : at_.n_stride;
   Encoder encoder_;
   Scratch scratch_;
 };
@@ -227,8 +208,8 @@ class FlatRun {
 }  // namespace
 
 int64_t flat_scratch_bytes(const FlatProblem& problem, const FlatPlan& plan,
-                           const PairKernels* pairs) {
-  return FlatLayout(problem, plan, pairs).bytes;
+                           const BlockGemm& gemm) {
+  return FlatLayout(problem, plan, gemm).bytes;
 }
 
 void flat_quant(const Context& context, const FlatOperands& operands, const FlatProblem& problem,

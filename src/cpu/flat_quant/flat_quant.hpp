@@ -2,12 +2,12 @@
 //
 // A column of z = p1 @ t needs only the same column of t = x @ p2. So a strip of columns goes
 // through both products on its own: that keeps t in L1 when the factors are large, and lets threads
-// share a token with no barrier between the products.
+// share a token with no barrier between the products. Both products are the GEMM's (block.hpp).
 #pragma once
 
 #include <cstdint>
 
-#include "cpu/dispatch.hpp"
+#include "cpu/gemm/block.hpp"
 #include "runtime/context.hpp"
 #include "slantile/quant.hpp"
 
@@ -23,9 +23,7 @@ struct FlatOperands {
 
 FlatPlan plan_flat(const FlatProblem& problem, const Context& context);
 
-/// `pairs` is null for products by FMA.
-int64_t flat_scratch_bytes(const FlatProblem& problem, const FlatPlan& plan,
-                           const PairKernels* pairs = nullptr);
+int64_t flat_scratch_bytes(const FlatProblem& problem, const FlatPlan& plan, const BlockGemm& gemm);
 
 /// The arguments have been checked.
 void flat_quant(const Context& context, const FlatOperands& operands, const FlatProblem& problem,

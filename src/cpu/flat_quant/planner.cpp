@@ -10,7 +10,7 @@ namespace {
 
 /// In multiply-adds: several times what waking a thread costs.
 constexpr double kLeastWorkPerThread = 100000;
-/// What widening and encoding a value cost, and starting a token, in the same unit.
+/// What packing and encoding a value cost, and starting a token, in the same unit.
 constexpr int64_t kValueCost = 32;
 constexpr int64_t kTokenCost = 2000;
 
@@ -29,8 +29,9 @@ FlatPlan plan_flat(const FlatProblem& problem, const Context& context) {
   const auto threads =
       static_cast<int64_t>(std::clamp(worth, 1.0, static_cast<double>(context.threads)));
 
+  const BlockGemm f32(context.isa, DType::f32);
   FlatPlan plan{.strip_cols = n};
-  const int64_t whole_bytes = flat_scratch_bytes(problem, plan);
+  const int64_t whole_bytes = flat_scratch_bytes(problem, plan, f32);
   const int64_t parts = std::min(threads / tokens, ceil_div(n, kBlockWidth));
   if (problem.strategy) {
     plan.strategy = *problem.strategy;
@@ -46,7 +47,7 @@ FlatPlan plan_flat(const FlatProblem& problem, const Context& context) {
     // Each thread of a token takes as many strips, and a strip is at most one register tile wide.
     plan.threads_per_token = std::max<int64_t>(parts, 1);
     const int64_t share = round_up(ceil_div(n, plan.threads_per_token), kBlockWidth);
-    plan.strip_cols = std::min({share, context.isa.encode->panel_cols, n});
+    plan.strip_cols = std::min({share, f32.kernels().strided_nr, n});
     plan.threads_per_token = std::min(plan.threads_per_token, ceil_div(n, plan.strip_cols));
   } else if (plan.strategy != FlatStrategy::resident) {
     plan.tokens_per_pass =
@@ -54,8 +55,9 @@ FlatPlan plan_flat(const FlatProblem& problem, const Context& context) {
   }
   plan.threads = std::min(threads, ceil_div(tokens, plan.tokens_per_pass) * plan.threads_per_token);
   // The problem has no type, so this is the most that any needs.
-  plan.scratch_bytes = std::max(flat_scratch_bytes(problem, plan),
-                                flat_scratch_bytes(problem, plan, context.isa.pairs));
+  plan.scratch_bytes =
+      std::max(flat_scratch_bytes(problem, plan, f32),
+               flat_scratch_bytes(problem, plan, BlockGemm(context.isa, DType::bf16)));
   return plan;
 }
 

@@ -1,13 +1,22 @@
-// The one GEMM loop. A worker draws a tile, packs blocks of its operands, sums over K into 32-bit
-// accumulators of its own and applies the epilogue once. Workers share nothing but the counter that
-// they draw from, so there is no barrier and no result depends on who computed it.
+// The CPU's GEMM driver. Operands, a schedule and an epilogue compose freely:
+//
+//   const FloatOperands operands(context.isa, a, b);        // or IntOperands
+//   const Gemm gemm(context.isa, operands, {.out = out}, plan);
+//   gemm.run(context, segments);                            // all tiles, in parallel
+//   gemm.run_tile(tile, scratch);                           // or one, on this thread
+//
+// A tile packs blocks of its operands, sums over all of K into 32-bit accumulators of its own, and
+// applies the epilogue once. Tiles share no memory that they write, so there is no barrier, and no
+// result depends on which thread computed it.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "base/math.hpp"
+#include "cpu/gemm/epilogue.hpp"
 #include "cpu/gemm/kernels.hpp"
 #include "runtime/context.hpp"
 #include "schedule/segment.hpp"
@@ -15,57 +24,83 @@
 
 namespace slantile::cpu {
 
+/// The most scratch that one thread may use in any operator.
 inline constexpr int64_t kScratchLimit = 64 * kMiB;
 
-/// What the driver and the planner know of a family of kernels.
-struct KernelShape {
-  int64_t tile_rows;    ///< of the register tile
-  int64_t panel_cols;   ///< of the register tile
-  int64_t stream_rows;  ///< the most that the stream kernel takes
-  int64_t block_depth;  ///< K is packed and multiplied this much at a time
-  int64_t a_row_bytes;  ///< of one packed row, for one block of K
-  int64_t b_col_bytes;  ///< of one packed column, for one block of K
-  double speedup = 1;   ///< steps of K that a vector of sums takes in the time of one FMA
-  int64_t k_unit = 1;   ///< values in one step of K
-};
-
-/// Where a part of `b` starts in the whole.
-struct Corner {
+/// A block of `GemmOperands::b_of`, and where it starts in the whole.
+struct BlockOfB {
+  ConstMatrix matrix;
+  int64_t entry;
   int64_t k;
   int64_t col;
 };
 
-/// The arithmetic of one call. Rows are those of a segment. All workers share it.
-class Product {
+/// The two operands of a GEMM, with the kernels for their formats. Rows are those of a segment, and
+/// K counts values. All threads share one object.
+class GemmOperands {
  public:
-  virtual ~Product() = default;
+  virtual ~GemmOperands() = default;
 
-  [[nodiscard]] virtual KernelShape shape() const = 0;
+  [[nodiscard]] virtual const KernelShape& shape() const = 0;
   [[nodiscard]] virtual ConstMatrix b_of(const Segment& segment) const = 0;
 
-  /// These three take one block of K. `b` is a part of `b_of`.
-  virtual void pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const = 0;
-  virtual void pack_b(const ConstMatrix& b, Corner corner, std::byte* to) const = 0;
-  virtual void multiply(const BlockProduct& product) const = 0;
+  /// The memory that `pack_a` will read, or its first run of rows, for prefetching.
+  [[nodiscard]] virtual ConstMatrix a_memory(const Segment& segment, Range rows,
+                                             Range depth) const = 0;
 
-  [[nodiscard]] virtual bool can_stream(const ConstMatrix& b) const = 0;
-  virtual void stream(const StreamProduct& product, Corner corner) const = 0;
+  /// These three take at most kc values of K.
+  virtual HasTiny pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const = 0;
+  virtual HasTiny pack_b(const BlockOfB& b, std::byte* to) const = 0;
+  virtual void multiply(const MicrokernelArgs& args) const = 0;
 
-  virtual void finish(const Tile& part, const std::byte* sums, int64_t sums_stride) const = 0;
+  [[nodiscard]] virtual bool can_gemv(const ConstMatrix& b) const = 0;
+  [[nodiscard]] virtual HasTiny gemv(const GemvArgs& args, const BlockOfB& b) const = 0;
 
-  /// Memory that `pack_a` and `finish` will soon touch, or the start of it, for prefetching.
-  [[nodiscard]] virtual ConstMatrix a_memory(const Segment& /*segment*/, Range /*rows*/,
-                                             Range /*depth*/) const {
+  /// Operands whose accumulators are integers give their scales.
+  [[nodiscard]] virtual std::optional<IntScales> scales(const Segment& /*segment*/) const {
     return {};
   }
-  [[nodiscard]] virtual ConstMatrix out_memory(const Tile& /*part*/) const { return {}; }
 };
 
-int64_t scratch_bytes(const Plan& plan, const KernelShape& shape);
+/// The sizes of the parts of one thread's scratch.
+struct GemmWorkspace {
+  GemmWorkspace(const Plan& plan, const KernelShape& shape);
 
-/// Computes every tile of the segments. It throws, if at all, before it writes; a second call with
-/// the same plan does not throw.
-void run_tiles(const Context& context, const Product& product, std::span<Segment> segments,
-               const Plan& plan);
+  [[nodiscard]] int64_t bytes() const;
+
+  int64_t block_m;
+  int64_t block_n;
+  int64_t blocks_of_k;  ///< blocks of kc values in one pass
+  int64_t a_bytes;
+  int64_t b_bytes;
+  int64_t acc_bytes;
+};
+
+/// A prepared GEMM. Its arguments have been checked, and the operands must outlive it.
+class Gemm {
+ public:
+  Gemm(const Isa& isa, const GemmOperands& operands, const Epilogue& epilogue, const Plan& plan);
+
+  [[nodiscard]] int64_t scratch_bytes() const { return space_.bytes(); }
+
+  /// Computes a tile of at most the plan's size, whose columns start at a multiple of kBlockWidth.
+  /// It takes no lock, starts no thread and allocates nothing. The calling thread must be in the
+  /// default floating-point mode, as a context's workers are, and `scratch` aligned to a cache
+  /// line.
+  void run_tile(const Tile& tile, std::byte* scratch) const;
+
+  /// Computes every tile of the segments. It throws, if at all, before it writes; a second call
+  /// with the same context does not throw.
+  void run(const Context& context, std::span<Segment> segments) const;
+
+ private:
+  class TileRun;
+
+  const KernelTable& kernels_;
+  const GemmOperands& operands_;
+  Epilogue epilogue_;
+  Plan plan_;
+  GemmWorkspace space_;
+};
 
 }  // namespace slantile::cpu

@@ -5,8 +5,7 @@
 #include <cmath>
 #include <limits>
 
-#include "cpu/gemm/bf16/operands.hpp"
-#include "cpu/gemm/int/operands.hpp"
+#include "cpu/gemm/block.hpp"
 #include "runtime/cpu_info.hpp"
 #include "schedule/tail.hpp"
 
@@ -16,7 +15,7 @@ namespace {
 // Costs, in the time of one vector FMA.
 constexpr double kPackCost = 1.2;       // for each element packed
 constexpr double kRowStartCost = 60.0;  // for each row of a row-major `b` that a tile enters
-constexpr double kStreamRowStartCost = 500.0;
+constexpr double kGemvRowStartCost = 500.0;
 constexpr double kTileCost = 2000.0;
 constexpr double kLeastWorkPerThread = 40000.0;
 // Cores are never equally fast. The slowest lags by a share of its work if tiles are few, and by a
@@ -84,7 +83,7 @@ class Planner {
     const Plan base = model();
     std::vector<Plan> plans{base};
     const auto add = [&](Plan plan) {
-      plan.scratch_bytes = scratch_bytes(plan, shape_);
+      plan.scratch_bytes = GemmWorkspace(plan, shape_).bytes();
       const bool is_new = std::find(plans.begin(), plans.end(), plan) == plans.end();
       if (is_new && plan.scratch_bytes <= kScratchLimit) plans.push_back(plan);
     };
@@ -102,11 +101,11 @@ class Planner {
     add(with_grid(base, down / 2, across * 2));
     add(with_grid(base, down, across * 4));
     for (const int64_t block_n : {base.block_n * 2, base.block_n / 2, base.block_n * 4}) {
-      add_changed(&Plan::block_n, std::min(round_up(block_n, shape_.panel_cols), base.tile_n));
+      add_changed(&Plan::block_n, std::min(round_up(block_n, shape_.nr), base.tile_n));
     }
     add_changed(&Plan::block_k, std::min(base.block_k * 2, full_depth()));
-    add_changed(&Plan::block_k, share(base.block_k, 2, kc()));
-    add_changed(&Plan::block_m, std::min(share(base.block_m, 2, shape_.tile_rows), base.tile_m));
+    add_changed(&Plan::block_k, share(base.block_k, 2, shape_.kc));
+    add_changed(&Plan::block_m, std::min(share(base.block_m, 2, shape_.mr), base.tile_m));
     add_changed(&Plan::block_m, std::min(base.block_m * 2, base.tile_m));
     add_changed(&Plan::kernel, Kernel::tiled);
     add_changed(&Plan::threads, most_threads_);
@@ -132,15 +131,14 @@ class Planner {
     if (!is_ragged(problem_) && before.m != problem_.m) {
       const int64_t blocks = ceil_div(plan.tile_m, plan.block_m);
       plan.tile_m = rows_for(ceil_div(before.m, plan.tile_m));
-      plan.block_m = std::min(share(plan.tile_m, blocks, shape_.tile_rows), plan.tile_m);
+      plan.block_m = std::min(share(plan.tile_m, blocks, shape_.mr), plan.tile_m);
     }
     if (before.n != problem_.n) plan.tile_n = cols_for(ceil_div(before.n, plan.tile_n));
     return plan;
   }
 
  private:
-  [[nodiscard]] int64_t kc() const { return shape_.block_depth * shape_.k_unit; }
-  [[nodiscard]] int64_t full_depth() const { return round_up(problem_.k, kc()); }
+  [[nodiscard]] int64_t full_depth() const { return round_up(problem_.k, shape_.kc); }
 
   /// The most rows that a tile may need.
   [[nodiscard]] int64_t tallest() const {
@@ -150,25 +148,26 @@ class Planner {
   }
 
   [[nodiscard]] int64_t rows_for(int64_t tiles_down) const {
-    return std::min(share(tallest(), tiles_down, shape_.tile_rows), tallest());
+    return std::min(share(tallest(), tiles_down, shape_.mr), tallest());
   }
   [[nodiscard]] int64_t cols_for(int64_t tiles_across) const {
-    return share(problem_.n, tiles_across, std::max(shape_.panel_cols, kStreamCols));
+    return share(problem_.n, tiles_across, std::max(shape_.nr, kGemvCols));
   }
 
-  /// The most sums in a tile: they are revisited at every pass over K, and should stay in cache.
-  static int64_t most_sums() {
+  /// The most accumulators in a tile. They are revisited at every pass over K, and should stay in
+  /// cache.
+  static int64_t most_accumulators() {
     return std::clamp(machine().l3_share_bytes + machine().l2_bytes, kMiB, 8 * kMiB) / 4;
   }
 
   [[nodiscard]] double tile_cost(int64_t rows, int64_t cols) const {
     const auto height = static_cast<double>(rows);
     const auto width = static_cast<double>(cols);
-    const double lanes = static_cast<double>(shape_.panel_cols) / 2 * shape_.speedup;
-    const double row_start = rows <= shape_.stream_rows ? kStreamRowStartCost : kRowStartCost;
+    const double lanes = static_cast<double>(shape_.nr) / 2 * shape_.speedup;
+    const double row_start = rows <= shape_.gemv_rows ? kGemvRowStartCost : kRowStartCost;
     const double each_k = height * width / lanes + kPackCost * (height + width) +
                           (problem_.b_layout == Layout::row ? row_start : 0.0);
-    return kTileCost + each_k * static_cast<double>(ceil_div(problem_.k, shape_.k_unit));
+    return kTileCost + each_k * static_cast<double>(ceil_div(problem_.k, 1 << shape_.k_shift));
   }
 
   [[nodiscard]] double total_cost() const {
@@ -186,7 +185,7 @@ class Planner {
       const double strips =
           static_cast<double>(ceil_div(problem_.m, rows)) * static_cast<double>(problem_.batch);
       const int64_t fewest_across =
-          ceil_div(problem_.n, std::min(most_sums() / rows, kLongestSide));
+          ceil_div(problem_.n, std::min(most_accumulators() / rows, kLongestSide));
       const double fewest_rounds = std::ceil(strips * static_cast<double>(fewest_across) / threads);
       for (const double extra : {0, 1, 2, 3, 5, 7, 15}) {
         const auto across = static_cast<int64_t>((fewest_rounds + extra) * threads / strips);
@@ -199,7 +198,7 @@ class Planner {
           plan.tile_n = cols;
         }
       }
-      if (rows <= shape_.tile_rows) break;
+      if (rows <= shape_.mr) break;
     }
   }
 
@@ -209,16 +208,16 @@ class Planner {
     const double outputs = static_cast<double>(problem_.m) * static_cast<double>(problem_.n) *
                            static_cast<double>(problem_.batch);
     const double most = std::min(outputs / (kTilesPerThread * static_cast<double>(plan.threads)),
-                                 static_cast<double>(most_sums()));
+                                 static_cast<double>(most_accumulators()));
     for (int64_t down = 1, across = 1;;) {
       plan.tile_m = rows_for(down);
       plan.tile_n = cols_for(across);
       const double area = static_cast<double>(plan.tile_m) * static_cast<double>(plan.tile_n);
-      if (area <= most || std::max(plan.tile_m, plan.tile_n) <= 2 * kStreamCols) break;
+      if (area <= most || std::max(plan.tile_m, plan.tile_n) <= 2 * kGemvCols) break;
       // Most entries are far shorter than the tallest, and lose nothing by a lower tile.
       const bool lower =
-          plan.tile_m > std::max(std::min(4 * problem_.m, plan.tile_n), 2 * kStreamCols);
-      (lower || plan.tile_n <= 2 * kStreamCols ? down : across) *= 2;
+          plan.tile_m > std::max(std::min(4 * problem_.m, plan.tile_n), 2 * kGemvCols);
+      (lower || plan.tile_n <= 2 * kGemvCols ? down : across) *= 2;
     }
   }
 
@@ -230,30 +229,30 @@ class Planner {
 
   /// Derives the rest of a plan from its tiles.
   [[nodiscard]] Plan completed(Plan plan) const {
-    const bool few_rows = plan.tile_m <= shape_.stream_rows;
+    const bool few_rows = plan.tile_m <= shape_.gemv_rows;
     plan.kernel = few_rows || is_ragged(problem_) ? Kernel::stream : Kernel::tiled;
 
     // Packed `a` takes a third of L2: as many rows as fit, then as much depth, unless
     // that would walk across the rows of `b`.
     const int64_t room = std::clamp<int64_t>(machine().l2_bytes / 3 / shape_.a_row_bytes, 48, 1024);
     const int64_t blocks = ceil_div(plan.tile_m, room + room / 8);
-    plan.block_m = std::min(share(plan.tile_m, blocks, shape_.tile_rows), plan.tile_m);
+    plan.block_m = std::min(share(plan.tile_m, blocks, shape_.mr), plan.tile_m);
     const bool by_rows = problem_.b_layout == Layout::row;
-    const int64_t deepest = (by_rows ? 1 : std::max<int64_t>(room / plan.block_m, 1)) * kc();
-    plan.block_k = share(problem_.k, ceil_div(problem_.k, deepest), kc());
+    const int64_t deepest = (by_rows ? 1 : std::max<int64_t>(room / plan.block_m, 1)) * shape_.kc;
+    plan.block_k = share(problem_.k, ceil_div(problem_.k, deepest), shape_.kc);
 
     // One panel at a time stays in L1, but rows of `b` and of `out` need whole cache lines.
     const int64_t block_n =
-        by_rows ? (problem_.m <= 24 ? 128 : 64) : (plan.tile_m > 32 ? 32 : shape_.panel_cols);
+        by_rows ? (problem_.m <= 24 ? 128 : 64) : (plan.tile_m > 32 ? 32 : shape_.nr);
     plan.block_n = std::min(block_n, plan.tile_n);
 
     // Tiles that run together share their operands through L3, which a square of them does best.
-    const int64_t edge_bytes = (plan.tile_m + plan.tile_n) * plan.block_k / shape_.k_unit * 4;
+    const int64_t edge_bytes = (plan.tile_m + plan.tile_n) * (plan.block_k >> shape_.k_shift) * 4;
     const auto side = std::bit_floor(static_cast<uint64_t>(std::sqrt(plan.threads)));
     plan.order = TileOrder::panel;
     plan.group = std::clamp<int64_t>(machine().l3_bytes / edge_bytes, 2,
                                      std::max<int64_t>(static_cast<int64_t>(side), 4));
-    plan.scratch_bytes = scratch_bytes(plan, shape_);
+    plan.scratch_bytes = GemmWorkspace(plan, shape_).bytes();
     return plan;
   }
 
@@ -265,8 +264,8 @@ class Planner {
 }  // namespace
 
 KernelShape kernel_shape(const Isa& isa, const Problem& problem) {
-  return problem.op == Operator::quant_matmul ? quant_kernel_shape(*isa.quant)
-                                              : matmul_kernel_shape(isa, problem.dtype);
+  return problem.op == Operator::quant_matmul ? isa.quant->shape
+                                              : BlockGemm(isa, problem.dtype).kernels().shape;
 }
 
 bool is_ragged(const Problem& problem) {
@@ -274,7 +273,7 @@ bool is_ragged(const Problem& problem) {
 }
 
 bool runs_transposed(const Problem& problem) {
-  return problem.op == Operator::matmul && problem.n <= 8 && problem.m > kStreamCols;
+  return problem.op == Operator::matmul && problem.n <= 8 && problem.m > kGemvCols;
 }
 
 Plan model_plan(const Problem& problem, const KernelShape& shape, int64_t threads) {

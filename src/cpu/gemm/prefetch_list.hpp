@@ -10,12 +10,12 @@ namespace slantile::cpu {
 
 /// The cache lines of a block of a matrix, as offsets from its first element. As a list they let
 /// the microkernel prefetch any layout with one load and no branch.
-class LineList {
+class PrefetchList {
  public:
   static constexpr int64_t kMostLines = 4096;
   static constexpr int64_t kBytes = kMostLines * sizeof(int64_t);
 
-  explicit LineList(std::byte* memory) : offsets_(reinterpret_cast<int64_t*>(memory)) {}
+  explicit PrefetchList(std::byte* memory) : offsets_(reinterpret_cast<int64_t*>(memory)) {}
 
   /// Lists the first lines of `block`; none unless its rows or columns are contiguous.
   Lookahead of(ConstMatrix block, const Lookahead* next = nullptr) {
@@ -32,7 +32,8 @@ class LineList {
     int64_t count = 0;
     for (int64_t piece = 0; piece < pieces && count + each <= kMostLines; ++piece) {
       for (int64_t line = 1; line <= each; ++line) {
-        // Last bytes: an unaligned piece shares its first line with the block before.
+        // The offset is that of the last byte, because an unaligned piece shares its first line
+        // with the block before it.
         offsets_[count++] = piece * stride + smaller(line * kCacheLine, bytes) - 1;
       }
     }

@@ -102,14 +102,13 @@ void Encoder::encode(float* space, int64_t row, Range cols, uint32_t row_peak) c
   const QuantFormat format = out_.format;
   const int64_t count = pad(space, cols.size());
   auto* codes = reinterpret_cast<std::byte*>(space + count);
-  if (format == QuantFormat::mxfp4) {
+  if (has_group_scales(format)) {
     std::byte* scales = codes + count / 2;
     kernels_.encode_mx(space, count, mx_offset(options_.dst_max), codes, scales);
     write_bytes(scales, out_.scales, row, cols.begin / kMxBlock, scale_cols(format, cols.size()));
   } else {
-    const float scale =
-        int_scale(row_peak, options_.clip_ratio, format == QuantFormat::int8 ? 127 : 7);
-    kernels_.encode_int(space, count, format, scale, codes);
+    const float scale = int_scale(row_peak, options_.clip_ratio, largest_integer(format));
+    kernels_.encode_int(space, count, traits_of(format).bits, scale, codes);
     store_unaligned(out_.scales.at(row, 0), scale);
   }
   write_bytes(codes, out_.codes, row, code_cols(format, cols.begin),
@@ -128,7 +127,7 @@ void quantize(const Context& context, const ConstMatrix& x, const Quantized& out
     auto* space = reinterpret_cast<float*>(scratch.of(worker));
     const auto load = [&](int64_t col) {
       const Range cols = all.piece(col, kPiece);
-      widen_rows(context.isa.kernels->gemm, x.block(row, col, 1, cols.size()), space, 0);
+      context.isa.kernels->gemm.pack_a(x.block(row, col, 1, cols.size()), space, 0);
       return cols;
     };
     if (x.cols <= kPiece) {
@@ -136,7 +135,7 @@ void quantize(const Context& context, const ConstMatrix& x, const Quantized& out
       return encoder.encode_row(space, row);
     }
     uint32_t peak = 0;
-    for (int64_t col = 0; out.format != QuantFormat::mxfp4 && col < x.cols; col += kPiece) {
+    for (int64_t col = 0; !has_group_scales(out.format) && col < x.cols; col += kPiece) {
       peak = std::max(peak, encoder.peak(space, load(col).size()));
     }
     for (int64_t col = 0; col < x.cols; col += kPiece) encoder.encode(space, row, load(col), peak);

@@ -11,12 +11,6 @@
 
 namespace slantile::cpu {
 
-/// Widens `from` to rows of f32 that are `stride` elements apart and filled to whole vectors.
-inline void widen_rows(const GemmKernels& kernels, const ConstMatrix& from, float* to,
-                       int64_t stride) {
-  kernels.widen(from, {to, stride, kernels.panel_cols});
-}
-
 class Encoder {
  public:
   /// The working memory for `count` values, which start it.
@@ -27,15 +21,15 @@ class Encoder {
   Encoder(const EncodeKernels& kernels, const Quantized& out, const QuantizeOptions& options)
       : kernels_(kernels), out_(out), options_(options) {}
 
-  /// Of the `count` values that start `space`.
+  /// The largest `magnitude_bits` of the `count` values that start `space`.
   [[nodiscard]] uint32_t peak(float* space, int64_t count) const;
 
-  /// Encodes the values that start `space` as `cols` of a row. Only integer formats use `row_peak`.
+  /// Encodes the values that start `space` as `cols` of a row. A row's scale follows from
+  /// `row_peak`.
   void encode(float* space, int64_t row, Range cols, uint32_t row_peak) const;
 
   void encode_row(float* space, int64_t row) const {
-    encode(space, row, {0, out_.cols},
-           out_.format == QuantFormat::mxfp4 ? 0 : peak(space, out_.cols));
+    encode(space, row, {0, out_.cols}, has_group_scales(out_.format) ? 0 : peak(space, out_.cols));
   }
 
  private:

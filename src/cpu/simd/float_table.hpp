@@ -1,3 +1,4 @@
+// Builds the table of floating-point kernels from a trait.
 #pragma once
 
 #include "cpu/ceiling/kernel.hpp"
@@ -6,16 +7,29 @@
 #include "cpu/gemm/f32/gemv.hpp"
 #include "cpu/gemm/f32/pack.hpp"
 #include "cpu/gemm/f32/ukernel.hpp"
+#include "cpu/gemm/f32/ukernel_strided.hpp"
 
 namespace slantile::cpu {
 
 template <class V>
 static constexpr KernelTable kernels_over() {
   return {
-      .gemm = {V::kTileRows, kPanelCols<V>, V::kStreamRows, widen<V>, multiply<V>, stream<V>,
-               finish<V>},
+      .gemm = {.shape = float_shape<V>(V::kMr, kNr<V>, V::kGemvRows, 1, 1),
+               .word_values = 1,
+               .k_step = 1,
+               .k_pause = kSumBlock,
+               .strided_nr = int64_t{V::kStridedVectors} * V::kLanes,
+               .pack_a = pack_f32_a<V>,
+               .pack_b = pack_f32_b<V>,
+               .repack_b = repack_f32<V>,
+               .ukernel = ukernel<V>,
+               .ukernel_strided = ukernel_strided<V>,
+               .gemv = gemv<V>,
+               .scale_row = scale_row<V>,
+               .count_fmas = count_fmas<V>},
+      .epilogue = epilogue<V>,
       .dot = dot<V>,
-      .ceiling = {count_fmas<V>, sum_streams<V>},
+      .sum_streams = sum_streams<V>,
   };
 }
 

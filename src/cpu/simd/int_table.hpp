@@ -1,42 +1,28 @@
+// Builds the tables of quantised kernels from a trait.
 #pragma once
 
-#include "cpu/gemm/f32/ukernel_strided.hpp"
+#include "cpu/gemm/int/gemv.hpp"
 #include "cpu/gemm/int/ukernel.hpp"
-#include "cpu/quantize/kernel.hpp"
+#include "cpu/quantize/encode.hpp"
 
 namespace slantile::cpu {
 
-template <class V, QuantFormat kFormat>
-static constexpr CodeKernels code_kernels_over() {
-  // With 32-bit sums, int8 differs from int4 only in how `a` is packed.
-  constexpr QuantFormat kOfWeights = kIsMx<kFormat> ? kFormat : QuantFormat::int4;
-  constexpr QuantFormat kOfSums = V::kNarrowSums ? kFormat : kOfWeights;
-  return {pack_code_row<V, kFormat>, pack_code_strip<V, kOfWeights>, multiply_codes<V, kOfSums>,
-          stream_codes<V, kOfSums>, finish_codes<V, !kIsMx<kFormat>>};
-}
-
+/// A set that adds only integer products to a narrower one needs no encoders, and has only this.
 template <class V>
-static constexpr QuantKernels code_products_over() {
-  return {
-      .tile_rows = V::kCodeRows,
-      .panel_cols = kCodePanelCols<V>,
-      .stream_rows = V::kCodeStreamRows,
-      .by_format = {code_kernels_over<V, QuantFormat::int4>(),
-                    code_kernels_over<V, QuantFormat::int8>(),
-                    code_kernels_over<V, QuantFormat::mxfp4>()},
-      .count_products = count_products<V>,
+static consteval QuantKernels int_kernels_over() {
+  const auto kernels_for = []<QuantFormat kX, QuantFormat kW>() {
+    constexpr int64_t kChain = chain_words<V, kX, kW>();
+    return IntKernels{pack_int_row<V, kX, kW>, pack_int_strip<V, kW>,
+                      ukernel_int<V, kGrouped<kW>, kChain>, gemv_int<V, kW, kChain>};
   };
+  return int_table({.mr = V::kIntMr, .nr = kIntNr<V>, .gemv_rows = V::kIntGemvRows}, kernels_for,
+                   count_products<V>);
 }
 
 template <class V>
-static constexpr QuantKernels quant_kernels_over() {
-  QuantKernels kernels = code_products_over<V>();
-  kernels.encode = {int64_t{V::kFactorVectors} * V::kLanes,
-                    multiply_factor<V>,
-                    scale_row<V>,
-                    peak<V>,
-                    encode_int<V>,
-                    encode_mx<V>};
+static consteval QuantKernels quant_kernels_over() {
+  QuantKernels kernels = int_kernels_over<V>();
+  kernels.encode = {peak<V>, encode_int<V>, encode_mx<V>};
   return kernels;
 }
 

@@ -1,22 +1,20 @@
 // The quantised kernels extend the vector trait of vector.hpp with integer lanes. Plain arithmetic
 // is written with the compiler's vector operators; V provides the rest:
-//   Ints, Shorts, Halved            a register of i32, one of i16, and a byte for each i16
-//   kCodeRows, kCodeVectors         the register tile of a product of codes
-//   kCodeStreamRows, kCodeStreamSums   the most rows, and registers of sums, in its stream kernel
-//   kFactorSums, kFactorVectors     the same for the register tile of a transform
-//   kNarrowSums                     whether `dot` keeps two 16-bit sums in each lane
-//   dot(sums, u, s)                 adds the products of u's unsigned bytes and s's signed ones
-//   total(sums)                     the sum in each lane, in 32 bits
+//   Shorts, Halved                  a register of i16, and a byte for each i16
+//   kIntMr, kIntNrVectors           the register tile of the integer microkernel
+//   kIntGemvRows, kIntGemvAcc       the most rows, and accumulators, in the integer gemv
+//   kAcc16                          whether `dot` keeps two 16-bit accumulators in each lane
+//   dot(acc, u, s)                 adds the products of u's unsigned bytes and s's signed ones
+//   total(acc)                     the sum in each lane, in 32 bits
 //   lookup(table, indices)          each byte from 16 bytes at `table`
 //   load_bytes(p)                   kLanes unsigned bytes
 //   round(v)                        to the nearest even integer
 //   narrow(a, b, c, d)              their lanes in order as signed bytes, saturating
 //   largest(v)                      the largest i32 lane
-//   store_first(p, v, count)        the first lanes only
 // and with four lanes may provide:
 //   high_nibbles(v)                 each byte shifted down by four
-//   kDotsByElement, dot_lane<i>(sums, u, s)   dot with lane i of s in every lane
-//   kDotsSquares, dot_square(sums, u, s)      each half of u and of s is eight bytes; adds the
+//   kDotsByElement, dot_lane<i>(acc, u, s)   dot with lane i of s in every lane
+//   kDotsSquares, dot_square(acc, u, s)      each half of u and of s is eight bytes; adds the
 //                                   product of s's half i and u's half j to lane 2i + j
 #pragma once
 
@@ -34,11 +32,6 @@ concept DotsSquares = V::kDotsSquares;
 
 template <class V>
 inline constexpr int64_t kVectorBytes = int64_t{V::kLanes} * 4;
-
-template <class To, class From>
-SLANTILE_LOCAL To cast(From from) {
-  return __builtin_bit_cast(To, from);
-}
 
 template <class V>
 SLANTILE_LOCAL typename V::Ints splat(int32_t value) {

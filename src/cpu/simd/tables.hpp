@@ -1,7 +1,7 @@
-// The one table that each file in isa/ exports. A build has those of its own architecture.
+// The one table that each instruction set's file exports. A build has those of its own
+// architecture.
 #pragma once
 
-#include "cpu/gemm/bf16/kernels.hpp"
 #include "cpu/gemm/int/kernels.hpp"
 #include "cpu/gemm/kernels.hpp"
 #include "cpu/rowwise/kernels.hpp"
@@ -28,7 +28,7 @@ extern const QuantKernels kAvx512QuantKernels;
 extern const QuantKernels kVnniQuantKernels;
 extern const QuantKernels kAmxQuantKernels;
 
-extern const PairKernels kAvx512PairKernels;
-extern const PairKernels kAmxPairKernels;
+extern const GemmKernels kAvx512Bf16Kernels;
+extern const GemmKernels kAmxBf16Kernels;
 
 }  // namespace slantile::cpu

@@ -1,17 +1,19 @@
-// Kernel bodies are written once, over a vector trait V that each file in isa/ defines in an
-// anonymous namespace. That keeps every instantiation local to its file. For the same reason the
-// bodies call no inline function with external linkage: none from the standard library, and no
+// Kernel bodies are written once, over a vector trait V. Each instruction set defines its trait in
+// an anonymous namespace, which keeps every instantiation local to its file. For the same reason
+// the bodies call no inline function with external linkage: none from the standard library, and no
 // method of a view.
 //
 // V provides:
-//   Vec, kLanes                     a register of f32
-//   kTileRows, kTileVectors         the microkernel's register tile
-//   kStreamRows                     the most rows that the stream kernel takes
+//   Vec, Ints, kLanes               a register of f32, and one of i32
+//   kMr, kNrVectors                 the microkernel's register tile
+//   kStridedAcc, kStridedVectors    the most accumulators and vectors in a strided register tile
+//   kGemvRows                       the most rows that the gemv takes
 //   kPrefetchPanel                  whether a panel of `b` overflows L1, and must be prefetched
 //   zero, broadcast, add, fma       fma rounds once
-//   accumulate(sum, x, y)           an fma, with x a broadcast, that stays in sum's register; left
-//                                   to itself, g++ moves the sums of a tile about and spills one
+//   accumulate(acc, x, y)           an fma, with x a broadcast, that stays in acc's register; left
+//                                   to itself, g++ moves a tile's accumulators about and spills one
 //   load(float*), store(float*)     unaligned
+//   store_first(p, v, count)        the first lanes only
 //   load(format, p), store(format, p, v)   with conversion, to nearest even
 //   add_widened(double*, v)         adds each lane to an f64
 //   reverse(v)                      the lanes in the opposite order
@@ -20,9 +22,10 @@
 //       reads kRunBytes from each of kLanes lines, `stride` apart, and calls take(i, v) in order of
 //       i, where lane j of v is element i of line j
 // and may provide:
-//   kByElement, accumulate_lane<i>(sum, x, y)   accumulate with lane i of x in every lane
-//   kFoursRows, broadcast_four(float*)   the most rows for stream_fours.hpp, and four values
+//   kByElement, accumulate_lane<i>(acc, x, y)   accumulate with lane i of x in every lane
+//   kFoursRows, broadcast_four(float*)   the most rows for gemv_long.hpp, and four values
 //       repeated; `transpose` then takes Fours as well as a stride
+//   kBlockWords                     the words in a block of K, if they are not kSumBlock
 #pragma once
 
 #include <cstddef>
@@ -38,7 +41,34 @@
 namespace slantile::cpu {
 
 template <class V>
-inline constexpr int64_t kPanelCols = int64_t{V::kLanes} * V::kTileVectors;
+inline constexpr int64_t kNr = int64_t{V::kLanes} * V::kNrVectors;
+
+template <class V>
+inline constexpr int64_t kBlockWords = kSumBlock;
+
+template <class V>
+requires(V::kBlockWords > 0) inline constexpr int64_t kBlockWords<V> = V::kBlockWords;
+
+/// Packed `a` is [block of K][row][kPackedRow words]. The padding spreads rows over the cache sets.
+template <class V>
+inline constexpr int64_t kPackedRow = kBlockWords<V> + 16;
+
+template <class V>
+static constexpr KernelShape float_shape(int64_t mr, int64_t nr, int64_t gemv_rows,
+                                         int64_t word_values, double speedup) {
+  return {.mr = mr,
+          .nr = nr,
+          .kc = kBlockWords<V> * word_values,
+          .gemv_rows = gemv_rows,
+          .a_row_bytes = kPackedRow<V> * F32::kSize,
+          .b_col_bytes = kBlockWords<V> * F32::kSize,
+          .speedup = speedup};
+}
+
+template <class To, class From>
+SLANTILE_LOCAL To cast(From from) {
+  return __builtin_bit_cast(To, from);
+}
 
 template <int kValue>
 struct Constant {
@@ -66,7 +96,7 @@ SLANTILE_LOCAL int64_t line_offset(Fours<kWithin> lines, int64_t line) {
 
 /// Calls `body` with each Constant from 0 up to kCount, for where an instruction needs a number.
 template <int kCount, class Body>
-SLANTILE_LOCAL void for_constants(const Body& body) {
+SLANTILE_LOCAL constexpr void for_constants(const Body& body) {
   if constexpr (kCount > 1) for_constants<kCount - 1>(body);
   body(Constant<kCount - 1>{});
 }
@@ -80,11 +110,11 @@ SLANTILE_LOCAL void with_constant(int64_t count, const Body& body) {
   body(Constant<kMost>{});
 }
 
-/// Rows for the next register tile. The last two share theirs evenly: a tile of one or two rows has
-/// too few chains to fill the FMA pipes.
-SLANTILE_LOCAL int64_t next_tile_rows(int64_t rows_left, int64_t most) {
-  if (rows_left >= 2 * most) return most;
-  return rows_left > most ? (rows_left + 1) / 2 : rows_left;
+/// The size of the next register tile. The last two tiles share what is left evenly, because a
+/// tile of one or two rows has too few chains to fill the FMA pipes.
+SLANTILE_LOCAL int64_t next_tile_size(int64_t left, int64_t most) {
+  if (left >= 2 * most) return most;
+  return left > most ? (left + 1) / 2 : left;
 }
 
 /// The address need not be valid, so it is an integer.
@@ -120,12 +150,14 @@ static void scatter(Format format, std::byte* to, int64_t stride, int64_t count,
   }
 }
 
-SLANTILE_LOCAL const float* packed_block(const StreamProduct& product, int64_t k) {
-  return reinterpret_cast<const float*>(product.a) + k / kSumBlock * product.rows * kPackedRow;
+/// The block of packed `a` that holds this word of K.
+template <class V>
+SLANTILE_LOCAL const float* packed_block(const GemvArgs& args, int64_t word) {
+  return reinterpret_cast<const float*>(args.a) + word / kBlockWords<V> * args.rows * kPackedRow<V>;
 }
 
-SLANTILE_LOCAL float* sums_row(const StreamProduct& product, int64_t row) {
-  return reinterpret_cast<float*>(product.sums) + row * product.sums_stride;
+SLANTILE_LOCAL float* acc_row(const GemvArgs& args, int64_t row) {
+  return reinterpret_cast<float*>(args.acc) + row * args.acc_stride;
 }
 
 /// Adds the sum of one block of K to the total of the blocks before it.

@@ -2,7 +2,7 @@ if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   return()
 endif()
 
-# The C++ tests' own objects, on a modelled processor. These files are linked ahead of the library,
+# The C++ tests' own objects, on an emulated processor. These files are linked ahead of the library,
 # and so replace those parts of it.
 set(wide -mavx2 -mfma -mf16c -Wno-psabi)
 set_source_files_properties(instructions.cpp PROPERTIES COMPILE_OPTIONS "${wide}")

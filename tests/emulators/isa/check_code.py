@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Reads the x86-64 machine code of an optimised build for faults that the model cannot show."""
+"""Reads the x86-64 machine code of an optimised build for faults that the emulator cannot show."""
 
 import json
 import re

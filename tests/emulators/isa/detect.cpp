@@ -1,4 +1,4 @@
-// Replaces the library's own: a processor with the modelled sets, and AVX2 for everything else.
+// Replaces the library's own: a processor with the emulated sets, and AVX2 for everything else.
 #include <array>
 
 #include "cpu/dispatch.hpp"
@@ -15,9 +15,9 @@ std::span<const Isa> isas_here() {
       Isa{"avx2", &kAvx2Kernels, &kAvx2RowwiseKernels, kEncode, &kAvx2QuantKernels},
       Isa{"avx_vnni", &kAvx2Kernels, &kAvx2RowwiseKernels, kEncode, &kAvxVnniQuantKernels},
       Isa{"avx512_bf16", &kAvx2Kernels, &kAvx2RowwiseKernels, kEncode, &kAvx2QuantKernels,
-          &kAvx512PairKernels, true},
-      Isa{"amx", &kAvx2Kernels, &kAvx2RowwiseKernels, kEncode, &kAmxQuantKernels, &kAmxPairKernels,
-          true, model::ask_for_tiles},
+          &kAvx512Bf16Kernels, true},
+      Isa{"amx", &kAvx2Kernels, &kAvx2RowwiseKernels, kEncode, &kAmxQuantKernels, &kAmxBf16Kernels,
+          true, isa_emulator::ask_for_tiles},
   };
   return kIsas;
 }

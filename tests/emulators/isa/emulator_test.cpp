@@ -1,4 +1,4 @@
-// What only the model can see.
+// What only the emulator can see.
 #include <array>
 #include <bit>
 #include <cstdio>
@@ -11,13 +11,13 @@
 namespace slantile::rig {
 namespace {
 
-TEST(Model, EachKernelUsesTheTilesAndReleasesThem) {
+TEST(IsaEmulator, EachKernelUsesTheTilesAndReleasesThem) {
   set_isa("amx");
   set_num_threads(1);
   const auto on_tiles = [](const std::function<void()>& call) {
-    const int64_t before = model::tile_products();
+    const int64_t before = isa_emulator::tile_products();
     call();
-    return model::tile_products() > before && !model::tiles_are_configured();
+    return isa_emulator::tile_products() > before && !isa_emulator::tiles_are_configured();
   };
   const Values ones(32, 32, 1);
   const Input square(ones, DType::bf16);
@@ -35,46 +35,46 @@ TEST(Model, EachKernelUsesTheTilesAndReleasesThem) {
   }
 }
 
-TEST(Model, ARefusalOfTheTilesLeavesTheNextSet) {
-  model::refuse_tiles(true);
+TEST(IsaEmulator, ARefusalOfTheTilesLeavesTheNextSet) {
+  isa_emulator::refuse_tiles(true);
   set_isa("amx");
-  model::refuse_tiles(false);
+  isa_emulator::refuse_tiles(false);
   EXPECT_EQ(info().isa, "avx_vnni");
 }
 
-TEST(Model, CeilingsCountEveryProduct) {
+TEST(IsaEmulator, CeilingsCountEveryProduct) {
   const auto two_ones = std::bit_cast<float>(0x3f803f80);
   set_isa("avx512_bf16");
-  EXPECT_EQ(cpu::active_isa().pairs->count_fmas(3, two_ones), 3 * 24 * 32);
+  EXPECT_EQ(cpu::active_isa().bf16->count_fmas(3, two_ones), 3 * 24 * 32);
   set_isa("amx");
-  EXPECT_EQ(cpu::active_isa().pairs->count_fmas(3, two_ones), 3 * 32 * 32 * 32);
+  EXPECT_EQ(cpu::active_isa().bf16->count_fmas(3, two_ones), 3 * 32 * 32 * 32);
   EXPECT_EQ(cpu::active_isa().quant->count_products(3, 1), 3 * 32 * 32 * 64);
-  EXPECT_FALSE(model::tiles_are_configured());
+  EXPECT_FALSE(isa_emulator::tiles_are_configured());
 }
 
-TEST(ModelProcess, FaultsAsTheProcessorWould) {
+TEST(IsaEmulatorProcess, FaultsAsTheProcessorWould) {
   const auto after = [](uint8_t reserved, void (*instruction)()) {
     return Child::forked([=] {
              std::fclose(stderr);
-             model::ask_for_tiles();
+             isa_emulator::ask_for_tiles();
              std::array<uint8_t, 64> config{1, 0, reserved};
              for (const size_t tile : {0, 1, 2, 3}) {
                config.at(16 + 2 * tile) = 64;
                config.at(48 + tile) = tile == 3 ? 8 : 16;
              }
-             model::ldtilecfg(config.data());
+             isa_emulator::ldtilecfg(config.data());
              instruction();
            })
         .passes();
   };
-  EXPECT_TRUE(after(0, [] { model::tdpbf16ps(0, 1, 2); }));
+  EXPECT_TRUE(after(0, [] { isa_emulator::tdpbf16ps(0, 1, 2); }));
   EXPECT_FALSE(after(1, [] {}));
-  EXPECT_FALSE(after(0, [] { model::tdpbf16ps(0, 1, 3); }));
-  EXPECT_FALSE(after(0, [] { model::tdpbssd(0, 1, 1); }));
-  EXPECT_FALSE(after(0, [] { model::tilezero(4); }));
+  EXPECT_FALSE(after(0, [] { isa_emulator::tdpbf16ps(0, 1, 3); }));
+  EXPECT_FALSE(after(0, [] { isa_emulator::tdpbssd(0, 1, 1); }));
+  EXPECT_FALSE(after(0, [] { isa_emulator::tilezero(4); }));
   EXPECT_FALSE(after(0, [] {
-    model::tilerelease();
-    model::tilezero(0);
+    isa_emulator::tilerelease();
+    isa_emulator::tilezero(0);
   }));
 }
 

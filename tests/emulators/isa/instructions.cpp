@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 
-namespace slantile::model {
+namespace slantile::isa_emulator {
 namespace {
 
 struct Tile {
@@ -179,4 +179,4 @@ void refuse_tiles(bool refuse) { refusing = refuse; }
 bool tiles_are_configured() { return unit.configured; }
 int64_t tile_products() { return products; }
 
-}  // namespace slantile::model
+}  // namespace slantile::isa_emulator

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace slantile::model {
+namespace slantile::isa_emulator {
 
 /// On `lanes` lanes of 32 bits.
 void vpdpbusd(void* sums, const void* unsigned_bytes, const void* signed_bytes, int lanes);
@@ -30,4 +30,4 @@ void refuse_tiles(bool refuse);
 bool tiles_are_configured();
 int64_t tile_products();
 
-}  // namespace slantile::model
+}  // namespace slantile::isa_emulator

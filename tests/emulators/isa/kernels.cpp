@@ -1,8 +1,8 @@
 // The library's kernel bodies over traits that stand for those in src/cpu/simd/x86/: of the same
-// shape, but made of the model's instructions and plain loops.
+// shape, but made of the emulator's instructions and plain loops.
 #include "cpu/gemm/amx/bf16.hpp"
 #include "cpu/gemm/amx/int.hpp"
-#include "cpu/gemm/bf16/gemv.hpp"
+#include "cpu/gemm/bf16/ukernel.hpp"
 #include "cpu/simd/int_table.hpp"
 #include "cpu/simd/x86/avx2_int.hpp"
 #include "instructions.hpp"
@@ -13,34 +13,34 @@
 namespace slantile::cpu {
 namespace {
 
-struct AvxVnniCodes : Avx2Codes {
-  static constexpr bool kNarrowSums = false;
+struct AvxVnni : Avx2Int {
+  static constexpr bool kAcc16 = false;
 
-  CALLED Ints dot(Ints sums, Ints u, Ints s) {
-    model::vpdpbusd(&sums, &u, &s, kLanes);
-    return sums;
+  CALLED Ints dot(Ints acc, Ints u, Ints s) {
+    isa_emulator::vpdpbusd(&acc, &u, &s, kLanes);
+    return acc;
   }
-  static Ints total(Ints sums) { return sums; }
+  static Ints total(Ints acc) { return acc; }
 };
 
-struct VnniCodes {
+struct Avx512Vnni {
   using Vec = float __attribute__((vector_size(64)));
   using Ints = int32_t __attribute__((vector_size(64)));
   using Shorts = int16_t __attribute__((vector_size(64)));
   using Halved = uint8_t __attribute__((vector_size(32)));
   using Bytes = int8_t __attribute__((vector_size(64)));
   static constexpr int kLanes = 16;
-  static constexpr int kTileRows = 12;
-  static constexpr int kTileVectors = 2;
-  static constexpr int kStreamRows = 8;
+  static constexpr int kMr = 12;
+  static constexpr int kNrVectors = 2;
+  static constexpr int kGemvRows = 8;
   static constexpr int kFoursRows = 8;
   static constexpr int64_t kRunBytes = 32;
   static constexpr bool kPrefetchPanel = true;
-  static constexpr int kCodeStreamRows = 4;
-  static constexpr int kCodeStreamSums = 8;
-  static constexpr int kFactorSums = 24;
-  static constexpr int kFactorVectors = 4;
-  static constexpr bool kNarrowSums = false;
+  static constexpr int kIntGemvRows = 4;
+  static constexpr int kIntGemvAcc = 8;
+  static constexpr int kStridedAcc = 24;
+  static constexpr int kStridedVectors = 4;
+  static constexpr bool kAcc16 = false;
 
   static Vec zero() { return Vec{}; }
   CALLED Vec broadcast(float value) { return cast<Vec>(Ints{} + cast<int32_t>(value)); }
@@ -80,11 +80,11 @@ struct VnniCodes {
       take(i, load(format, from + i * F32::kSize, lines));
   }
 
-  CALLED Ints dot(Ints sums, Ints u, Ints s) {
-    model::vpdpbusd(&sums, &u, &s, kLanes);
-    return sums;
+  CALLED Ints dot(Ints acc, Ints u, Ints s) {
+    isa_emulator::vpdpbusd(&acc, &u, &s, kLanes);
+    return acc;
   }
-  static Ints total(Ints sums) { return sums; }
+  static Ints total(Ints acc) { return acc; }
   CALLED Ints lookup(const int8_t* table, Ints indices) {
     auto bytes = cast<Bytes>(indices);
     for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table[bytes[i]];
@@ -97,14 +97,13 @@ struct VnniCodes {
   }
 };
 
-struct Pairs : VnniCodes {
+struct Pairs : Avx512Vnni {
   using Halves = uint16_t __attribute__((vector_size(64)));
 
   CALLED Vec accumulate(Vec sum, Vec x, Vec y) {
-    model::vdpbf16ps(&sum, &x, &y);
+    isa_emulator::vdpbf16ps(&sum, &x, &y);
     return sum;
   }
-  static Vec fma(Vec x, Vec y, Vec z) { return accumulate(z, x, y); }
 
   CALLED Vec pair(const std::byte* even, const std::byte* odd) {
     Halves halves{};
@@ -116,7 +115,7 @@ struct Pairs : VnniCodes {
   CALLED Vec round_pair(Vec even, Vec odd) {
     Halves halves{};
     for (int i = 0; i < 2 * kLanes; ++i)
-      halves[i] = model::to_bf16((i % 2 == 0 ? even : odd)[i / 2]);
+      halves[i] = isa_emulator::to_bf16((i % 2 == 0 ? even : odd)[i / 2]);
     return cast<Vec>(halves);
   }
   CALLED Vec load_first(const std::byte* from, int64_t count) {
@@ -127,15 +126,15 @@ struct Pairs : VnniCodes {
 };
 
 struct Amx {
-  static void configure(const TileConfig& config) { model::ldtilecfg(&config); }
-  static void release() { model::tilerelease(); }
+  static void configure(const TileConfig& config) { isa_emulator::ldtilecfg(&config); }
+  static void release() { isa_emulator::tilerelease(); }
   template <int kTile>
   static void zero() {
-    model::tilezero(kTile);
+    isa_emulator::tilezero(kTile);
   }
   template <int kTile>
   static void load(const std::byte* from, int64_t stride) {
-    model::tileloadd(kTile, from, stride);
+    isa_emulator::tileloadd(kTile, from, stride);
   }
   template <int kTile>
   static void load_once(const std::byte* from, int64_t stride) {
@@ -143,24 +142,24 @@ struct Amx {
   }
   template <int kTile>
   static void store(std::byte* to, int64_t stride) {
-    model::tilestored(kTile, to, stride);
+    isa_emulator::tilestored(kTile, to, stride);
   }
-  template <int kSums, int kA, int kB>
+  template <int kAcc, int kA, int kB>
   static void multiply(Bf16 /*format*/) {
-    model::tdpbf16ps(kSums, kA, kB);
+    isa_emulator::tdpbf16ps(kAcc, kA, kB);
   }
-  template <int kSums, int kA, int kB>
+  template <int kAcc, int kA, int kB>
   static void multiply(SignedBytes /*format*/) {
-    model::tdpbssd(kSums, kA, kB);
+    isa_emulator::tdpbssd(kAcc, kA, kB);
   }
 };
 
 }  // namespace
 
 // These replace the library's tables of the same names.
-extern constinit const QuantKernels kAvxVnniQuantKernels = code_products_over<AvxVnniCodes>();
-extern constinit const QuantKernels kAmxQuantKernels = tile_code_kernels_over<VnniCodes, Amx>();
-extern constinit const PairKernels kAvx512PairKernels = pair_kernels_over<Pairs>();
-extern constinit const PairKernels kAmxPairKernels = tile_pair_kernels_over<Pairs, Amx>();
+extern constinit const QuantKernels kAvxVnniQuantKernels = int_kernels_over<AvxVnni>();
+extern constinit const QuantKernels kAmxQuantKernels = amx_int_kernels_over<Avx512Vnni, Amx>();
+extern constinit const GemmKernels kAvx512Bf16Kernels = bf16_kernels_over<Pairs>();
+extern constinit const GemmKernels kAmxBf16Kernels = amx_bf16_kernels_over<Pairs, Amx>();
 
 }  // namespace slantile::cpu

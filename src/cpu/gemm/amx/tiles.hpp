@@ -1,11 +1,11 @@
-// Products on AMX's eight tiles, each of up to 16 rows of 64 bytes. A square of up to 32 x 32 sums
-// is in tiles 0 to 3, its rows of `a` in 4 and 5, and its columns of `b` in 6 and 7.
+// Products on AMX's eight tiles, each of up to 16 rows of 64 bytes. A square of up to 32 x 32
+// accumulators is in tiles 0 to 3, its rows of `a` in 4 and 5, and its columns of `b` in 6 and 7.
 //
 // Each kernel configures the tiles and releases them, so that it can share a thread with other
 // users of AMX, and an idle core can sleep. The instructions come from a trait T:
 //   configure(config), release()
 //   zero<t>(), load<t>(p, stride), load_once<t>(p, stride), store<t>(p, stride)
-//   multiply<sums, a, b>(format)    of pairs of Bf16, or of fours of SignedBytes
+//   multiply<acc, a, b>(format)    of pairs of Bf16, or of fours of SignedBytes
 #pragma once
 
 #include "cpu/simd/vector.hpp"
@@ -51,33 +51,33 @@ SLANTILE_LOCAL void configure_square(int64_t rows, int64_t cols) {
   configure_tiles<T>(upper, rows - upper, left, cols - left, kTileSide);
 }
 
-/// sums = (or +=) a @ b. Strides count bytes, and a step is 16 words of K.
+/// acc = (or +=) a @ b. Strides count bytes, and a step is 16 words of K.
 struct Square {
   const std::byte* a;
   int64_t a_stride;
   const std::byte* b;
   int64_t b_stride;
-  std::byte* sums;
-  int64_t sums_stride;
+  std::byte* acc;
+  int64_t acc_stride;
   int64_t steps;
   bool first;
 };
 
-/// `meanwhile(square, step)` runs while the matrix unit is busy.
-template <class T, class Format, bool kTall, bool kWide, class Meanwhile>
-SLANTILE_LOCAL void multiply_square(const Square square, const Meanwhile& meanwhile) {
-  const auto for_each_sums = [&](const auto& visit) SLANTILE_INLINE_LAMBDA {
+/// `after_step(square, step)` runs while the matrix unit is busy.
+template <class T, class Format, bool kTall, bool kWide, class AfterStep>
+SLANTILE_LOCAL void multiply_square(const Square square, const AfterStep& after_step) {
+  const auto for_each_acc = [&](const auto& visit) SLANTILE_INLINE_LAMBDA {
     for_constants<4>([&](auto tile) SLANTILE_INLINE_LAMBDA {
       constexpr int kTile = decltype(tile)::value;
       if constexpr ((kTall || kTile < 2) && (kWide || kTile % 2 == 0)) {
         visit(tile,
-              square.sums + kTile / 2 * kTileSide * square.sums_stride + kTile % 2 * kTileRowBytes);
+              square.acc + kTile / 2 * kTileSide * square.acc_stride + kTile % 2 * kTileRowBytes);
       }
     });
   };
-  for_each_sums([&](auto tile, const std::byte* sums) SLANTILE_INLINE_LAMBDA {
+  for_each_acc([&](auto tile, const std::byte* acc) SLANTILE_INLINE_LAMBDA {
     if (square.first) return T::template zero<decltype(tile)::value>();
-    T::template load_once<decltype(tile)::value>(sums, square.sums_stride);
+    T::template load_once<decltype(tile)::value>(acc, square.acc_stride);
   });
   // Tiles are not renamed, so each load comes as long as it can after the last use of its tile.
   SLANTILE_NO_UNROLL
@@ -96,18 +96,18 @@ SLANTILE_LOCAL void multiply_square(const Square square, const Meanwhile& meanwh
       T::template multiply<2, 5, 6>(Format{});
       if constexpr (kWide) T::template multiply<3, 5, 7>(Format{});
     }
-    meanwhile(square, step);
+    after_step(square, step);
   }
-  for_each_sums([&](auto tile, std::byte* sums) SLANTILE_INLINE_LAMBDA {
-    T::template store<decltype(tile)::value>(sums, square.sums_stride);
+  for_each_acc([&](auto tile, std::byte* acc) SLANTILE_INLINE_LAMBDA {
+    T::template store<decltype(tile)::value>(acc, square.acc_stride);
   });
 }
 
-/// Every square of rows x cols sums, of which `corner` is the first. Those of one size go together,
-/// since a change of size stalls the unit. Panels of `b` are `panel_stride` bytes apart.
-template <class T, class Format, class Meanwhile>
+/// Every square of rows x cols accumulators, of which `corner` is the first. Those of one size go
+/// together, since a change of size stalls the unit. Panels of `b` are `panel_stride` bytes apart.
+template <class T, class Format, class AfterStep>
 SLANTILE_LOCAL void multiply_squares(const Square corner, int64_t rows, int64_t cols,
-                                     int64_t panel_stride, const Meanwhile& meanwhile) {
+                                     int64_t panel_stride, const AfterStep& after_step) {
   for (int64_t left = 0; left < cols;) {
     const int64_t width = smaller(cols - left, kSquareSide);
     const int64_t right = width < kSquareSide ? cols : cols - cols % kSquareSide;
@@ -123,8 +123,8 @@ SLANTILE_LOCAL void multiply_squares(const Square corner, int64_t rows, int64_t 
             Square square = corner;
             square.a += row * corner.a_stride;
             square.b += col / kSquareSide * panel_stride;
-            square.sums += row * corner.sums_stride + col * F32::kSize;
-            multiply_square<T, Format, kKind / 2 != 0, kKind % 2 != 0>(square, meanwhile);
+            square.acc += row * corner.acc_stride + col * F32::kSize;
+            multiply_square<T, Format, kKind / 2 != 0, kKind % 2 != 0>(square, after_step);
           }
         }
       });
@@ -162,27 +162,26 @@ class LineFetcher {
 
 /// The microkernel: a panel of `b` stays in L1 while the rows of `a` pass it from L2.
 template <class T, class Format>
-SLANTILE_LOCAL void multiply_block(const BlockProduct& product, int64_t a_row_bytes,
+SLANTILE_LOCAL void multiply_block(const MicrokernelArgs& args, int64_t a_row_bytes,
                                    int64_t b_col_bytes, int64_t steps) {
-  const int64_t stride = product.sums_stride * F32::kSize;
-  const int64_t squares = ceil_div(product.rows, kSquareSide) * ceil_div(product.cols, kSquareSide);
-  LineFetcher<T> fetcher(product.ahead, squares * steps);
+  const int64_t stride = args.acc_stride * F32::kSize;
+  const int64_t squares = ceil_div(args.rows, kSquareSide) * ceil_div(args.cols, kSquareSide);
+  LineFetcher<T> fetcher(args.ahead, squares * steps);
   const auto fetch = [&](const Square& square, int64_t step) SLANTILE_INLINE_LAMBDA {
     fetcher.step();
-    // The sums of the square below, which may have left L2 since the last pass over K.
+    // The accumulators of the square below may have left L2 since the last pass over K.
     constexpr int64_t kRowsAtOnce = 4;
     if (step >= kSquareSide / kRowsAtOnce) return;
     SLANTILE_UNROLL
     for (int64_t line = 0; line < 2 * kRowsAtOnce; ++line) {
       const int64_t row = kSquareSide + step * kRowsAtOnce + line / 2;
-      prefetch_to_l2(reinterpret_cast<uintptr_t>(square.sums) +
+      prefetch_to_l2(reinterpret_cast<uintptr_t>(square.acc) +
                      static_cast<uintptr_t>(row * stride + line % 2 * kCacheLine));
     }
   };
-  multiply_squares<T, Format>({product.a, a_row_bytes, product.b, kSquareSide * F32::kSize,
-                               product.sums, stride, steps, product.first},
-                              product.rows, round_up(product.cols, kTileSide),
-                              kSquareSide * b_col_bytes, fetch);
+  multiply_squares<T, Format>(
+      {args.a, a_row_bytes, args.b, kSquareSide * F32::kSize, args.acc, stride, steps, args.first},
+      args.rows, round_up(args.cols, kTileSide), kSquareSide * b_col_bytes, fetch);
 }
 
 /// Multiplies tiles full of the word `one`, `rounds` times. Returns the total of the sums.

@@ -1,82 +1,68 @@
-// Native bf16 on vectors. A pair behaves as one f32 value with another FMA, so the microkernel and
-// most of the rest are the FMA family's own bodies.
+// The gemv of native bf16 on vectors.
 #pragma once
 
-#include "cpu/ceiling/kernel.hpp"
 #include "cpu/gemm/bf16/sweep.hpp"
 #include "cpu/gemm/f32/gemv.hpp"
-#include "cpu/gemm/f32/ukernel.hpp"
-#include "cpu/gemm/f32/ukernel_strided.hpp"
 
 namespace slantile::cpu {
 
-/// Apart from its caller's branches, which would make g++ keep two copies of the sums.
+/// This is not inlined, because its caller's branches would make g++ keep two copies of the
+/// accumulators.
 template <class V, int kRows>
-[[gnu::noinline]] static void continue_pair_chains(const float* a, const Patch& patch,
-                                                   typename V::Vec* partial) {
-  typename V::Vec sums[2 * kRows];
+[[gnu::noinline]] static HasTiny continue_pair_chains(const float* a, const Patch& patch,
+                                                      typename V::Vec* partial) {
+  typename V::Vec acc[2 * kRows];
   SLANTILE_UNROLL
-  for (int i = 0; i < 2 * kRows; ++i) sums[i] = partial[i];
+  for (int i = 0; i < 2 * kRows; ++i) acc[i] = partial[i];
+  TinyCheck<V> check;
   SLANTILE_NO_UNROLL
   for (int64_t pair = 0; pair < patch.depth; ++pair) {
-    const typename V::Vec of_b[2] = {load_pairs<V>(patch, pair, 0), load_pairs<V>(patch, pair, 1)};
+    const typename V::Vec of_b[2] = {check.checked(load_pairs<V>(patch, pair, 0)),
+                                     check.checked(load_pairs<V>(patch, pair, 1))};
     SLANTILE_UNROLL
     for (int i = 0; i < 2 * kRows; ++i) {
-      sums[i] = V::accumulate(sums[i], V::broadcast(a[i / 2 * kPackedRow + pair]), of_b[i % 2]);
+      acc[i] = V::accumulate(acc[i], V::broadcast(a[i / 2 * kPackedRow<V> + pair]), of_b[i % 2]);
     }
   }
   SLANTILE_UNROLL
-  for (int i = 0; i < 2 * kRows; ++i) partial[i] = sums[i];
+  for (int i = 0; i < 2 * kRows; ++i) partial[i] = acc[i];
+  return check.found();
 }
 
 /// Pairs the rows of `b` in registers. The chains wait in L1 between sweeps.
 template <class V, int kRows>
-static void stream_pair_rows(const StreamProduct& product) {
+static HasTiny gemv_bf16_by_rows(const GemvArgs& args) {
   constexpr int64_t kSweep = 8;
-  constexpr int64_t kStripCols = 8192 / kRows / kPairPanel * kPairPanel;
-  typename V::Vec waiting[kStripCols / kPairPanel][2 * kRows];
-  const int64_t depth = product.b.rows / 2;
-  for_each_patch(product.b, kStripCols, kSweep, [&](const Patch& patch) SLANTILE_INLINE_LAMBDA {
-    typename V::Vec* partial = waiting[patch.col_in_strip / kPairPanel];
-    const int64_t in_block = patch.top % kSumBlock;
-    const float* a = packed_block(product, patch.top) + in_block;
+  constexpr int64_t kStripCols = 8192 / kRows / kBf16Nr * kBf16Nr;
+  typename V::Vec waiting[kStripCols / kBf16Nr][2 * kRows];
+  const int64_t depth = args.b.rows / 2;
+  HasTiny tiny = false;
+  for_each_patch(args.b, kStripCols, kSweep, [&](const Patch& patch) SLANTILE_INLINE_LAMBDA {
+    typename V::Vec* partial = waiting[patch.col_in_strip / kBf16Nr];
+    const int64_t in_block = patch.top % kBlockWords<V>;
+    const float* a = packed_block<V>(args, patch.top) + in_block;
     for (int i = 0; in_block == 0 && i < 2 * kRows; ++i) partial[i] = V::zero();
-    continue_pair_chains<V, kRows>(a, patch, partial);
-    if (in_block + patch.depth < kSumBlock && patch.top + patch.depth < depth) return;
+    tiny |= continue_pair_chains<V, kRows>(a, patch, partial);
+    if (in_block + patch.depth < kBlockWords<V> && patch.top + patch.depth < depth) return;
     for (int64_t i = 0; i < int64_t{2} * kRows; ++i) {
-      add_block_sum<V>(sums_row(product, i / 2) + patch.col + i % 2 * V::kLanes, partial[i],
-                       product.first && patch.top < kSumBlock);
+      add_block_sum<V>(acc_row(args, i / 2) + patch.col + i % 2 * V::kLanes, partial[i],
+                       args.first && patch.top < kBlockWords<V>);
     }
   });
+  return tiny;
 }
 
 template <class V>
-static void stream_pairs(const StreamProduct& product) {
-  with_constant<V::kStreamRows>(product.rows, [&](auto rows) {
+static HasTiny gemv_bf16(const GemvArgs& args) {
+  GemvArgs of_pairs = args;
+  of_pairs.b = as_pairs(args.b);
+  HasTiny tiny = false;
+  with_constant<V::kGemvRows>(args.rows, [&](auto rows) {
     constexpr int kRows = decltype(rows)::value;
-    if (product.b.col_stride == Bf16::kSize) return stream_pair_rows<V, kRows>(product);
-    StreamProduct of_pairs = product;
-    of_pairs.b = as_pairs(product.b);
-    stream_columns<V, F32, kRows>(of_pairs);
+    tiny = args.b.col_stride == Bf16::kSize ? gemv_bf16_by_rows<V, kRows>(args)
+                                            : gemv_by_columns<V, F32, kRows>(of_pairs);
   });
-}
-
-template <class V>
-static constexpr PairKernels pair_kernels_over() {
-  static_assert(V::kLanes == kPairLanes && kPanelCols<V> == kPairPanel);
-  return {.tile_rows = V::kTileRows,
-          .stream_rows = V::kStreamRows,
-          .step = 1,
-          .pause = kSumBlock,
-          .speedup = 2,
-          .pair_rows = pair_rows<V>,
-          .pair_cols = pair_cols<V>,
-          .multiply = multiply<V>,
-          .stream = stream_pairs<V>,
-          .multiply_factor = multiply_factor<V>,
-          .round_rows = round_rows<V>,
-          .scale = scale_row<V>,
-          .count_fmas = count_fmas<V>};
+  return tiny;
 }
 
 }  // namespace slantile::cpu

@@ -1,4 +1,4 @@
-// The walk of a stream kernel over a bf16 `b` with contiguous rows, plain or blocked.
+// The order in which a gemv reads a bf16 `b` with contiguous rows, plain or blocked.
 #pragma once
 
 #include "cpu/gemm/bf16/pack.hpp"
@@ -34,13 +34,13 @@ SLANTILE_LOCAL void for_each_patch(const ConstMatrix b, int64_t widest_strip, in
                                    const Visit& visit) {
   const bool blocked = b.blocked == Blocked::cols;
   const int64_t vector_stride = blocked ? b.block_stride : kBlockWidth * Bf16::kSize;
-  const int64_t strip_cols = blocked ? 2 * kPairPanel : widest_strip;
+  const int64_t strip_cols = blocked ? 2 * kBf16Nr : widest_strip;
   for (int64_t left = 0; left < b.cols; left += strip_cols) {
     const int64_t cols = smaller(strip_cols, b.cols - left);
     const int64_t width = cols * Bf16::kSize;
     const int64_t bytes_ahead = blocked ? 1024 : smaller(width, 256);
     for (int64_t top = 0; top < b.rows / 2; top += sweep) {
-      for (int64_t col = 0; col < cols; col += kPairPanel) {
+      for (int64_t col = 0; col < cols; col += kBf16Nr) {
         // Near the end of a sweep, the lines to fetch are at the start of the next.
         const bool wraps = !blocked && (cols - col) * Bf16::kSize <= bytes_ahead;
         const int64_t offset = 2 * top * b.row_stride + (left + col) / kBlockWidth * vector_stride;

@@ -1,6 +1,6 @@
-// The kernel for a few rows of `a`. Such a product is bound by reading `b`, so it is read once, in
-// place, and widened in registers. Lanes are output columns, as in the microkernel, which keeps the
-// order of summation.
+// The gemv, which is the kernel for a few rows of `a`. Such a product is bound by reading `b`, so
+// `b` is read once, in place, and converted in registers. Lanes are output columns, as in the
+// microkernel, which keeps the order of summation.
 #pragma once
 
 #include "cpu/gemm/f32/gemv_long.hpp"
@@ -9,10 +9,10 @@ namespace slantile::cpu {
 
 template <class V, int kRows>
 SLANTILE_LOCAL void accumulate_column(const float* a, typename V::Vec b,
-                                      typename V::Vec (&sums)[kRows]) {
+                                      typename V::Vec (&acc)[kRows]) {
   SLANTILE_UNROLL
   for (int64_t row = 0; row < kRows; ++row) {
-    sums[row] = V::accumulate(sums[row], V::broadcast(a[row * kPackedRow]), b);
+    acc[row] = V::accumulate(acc[row], V::broadcast(a[row * kPackedRow<V>]), b);
   }
 }
 
@@ -23,7 +23,7 @@ SLANTILE_LOCAL void accumulate_column(const float* a, typename V::Vec b,
 template <class V, class Format>
 inline constexpr int64_t kChainsFor = ceil_div(32, V::kLanes* Format::kSize);
 
-/// Short enough that the lines are still in L1 when their turn comes.
+/// The distance of a prefetch, which is short enough that its line is still in L1 when it is read.
 inline constexpr int64_t kBytesAhead = 256;
 inline constexpr int64_t kBlocksPerPass = 64;
 
@@ -32,21 +32,22 @@ template <class V>
 struct Chain {
   const float* a;
   const std::byte* b;
-  typename V::Vec* sums;  ///< one for each row
+  typename V::Vec* acc;  ///< one for each row
 };
 
 template <class V, class Format, int kRows, int64_t kChains>
-static void run_chains(const Chain<V> (&chains)[kChains], int64_t depth, int64_t stride) {
+static HasTiny run_chains(const Chain<V> (&chains)[kChains], int64_t depth, int64_t stride) {
   constexpr int64_t kRun = V::kRunBytes / Format::kSize;
   constexpr int64_t kRunsPerLine = kCacheLine / V::kRunBytes;
   constexpr int64_t kPrefetchesPerRun = V::kLanes / kRunsPerLine;
-  typename V::Vec sums[kChains][kRows];
+  typename V::Vec acc[kChains][kRows];
   SLANTILE_UNROLL
-  for (auto& of_chain : sums) {
+  for (auto& of_chain : acc) {
     SLANTILE_UNROLL
     for (auto& sum : of_chain) sum = V::zero();
   }
 
+  TinyCheck<V> check;
   int64_t k = 0;
   SLANTILE_NO_UNROLL
   for (; k + kRun <= depth; k += kRun) {
@@ -58,79 +59,86 @@ static void run_chains(const Chain<V> (&chains)[kChains], int64_t depth, int64_t
       SLANTILE_UNROLL
       for (int64_t line = 0; line < kPrefetchesPerRun; ++line) prefetch(b, turn + line * stride);
       V::transpose(Format{}, b, stride, [&](int64_t i, typename V::Vec v) SLANTILE_INLINE_LAMBDA {
-        accumulate_column<V, kRows>(a + i, v, sums[c]);
+        accumulate_column<V, kRows>(a + i, check.swapped(v), acc[c]);
       });
     }
   }
   SLANTILE_UNROLL
   for (int64_t c = 0; c < kChains; ++c) {
     SLANTILE_UNROLL
-    for (int64_t row = 0; row < kRows; ++row) chains[c].sums[row] = sums[c][row];
+    for (int64_t row = 0; row < kRows; ++row) chains[c].acc[row] = acc[c][row];
   }
   for (; k < depth; ++k) {
     for (const Chain<V>& chain : chains) {
-      const auto v = gather<V>(Format{}, chain.b + k * Format::kSize, stride, V::kLanes);
+      const auto v =
+          check.swapped(gather<V>(Format{}, chain.b + k * Format::kSize, stride, V::kLanes));
       for (int64_t row = 0; row < kRows; ++row) {
-        chain.sums[row] = V::fma(V::broadcast(chain.a[row * kPackedRow + k]), v, chain.sums[row]);
+        chain.acc[row] =
+            V::accumulate(chain.acc[row], V::broadcast(chain.a[row * kPackedRow<V> + k]), v);
       }
     }
   }
+  return check.found();
 }
 
 /// Up to kBlocksPerPass blocks of K from `k` on, for the columns col[c] + lane * spacing.
 template <class V, class Format, int kRows, int64_t kChains>
-static void stream_column_group(const StreamProduct& product, const int64_t (&col)[kChains],
-                                int64_t spacing, int64_t k) {
-  const int64_t stride = product.b.col_stride;
-  const int64_t depth = smaller(product.b.rows - k, kBlocksPerPass * kSumBlock);
-  const int64_t whole = depth / kSumBlock;
-  const int64_t blocks = ceil_div(depth, kSumBlock);
+static HasTiny gemv_column_group(const GemvArgs& args, const int64_t (&col)[kChains],
+                                 int64_t spacing, int64_t k) {
+  const int64_t stride = args.b.col_stride;
+  const int64_t depth = smaller(args.b.rows - k, kBlocksPerPass * kBlockWords<V>);
+  const int64_t whole = depth / kBlockWords<V>;
+  const int64_t blocks = ceil_div(depth, kBlockWords<V>);
   // Columns a whole number of pages apart share their cache sets, and one vector of them already
   // fills all the ways. So each chain then runs a block ahead of the last.
   const int64_t skew = stride % 4096 == 0 ? 1 : 0;
 
-  typename V::Vec sums[kChains][kBlocksPerPass][kRows];
+  typename V::Vec acc[kChains][kBlocksPerPass][kRows];
+  HasTiny tiny = false;
   for (int64_t turn = 0; turn < blocks; ++turn) {
     Chain<V> chains[kChains];
     for (int64_t c = 0; c < kChains; ++c) {
       const int64_t block = turn < whole ? (turn + c * skew) % whole : turn;
-      const int64_t at = k + block * kSumBlock;
-      chains[c] = {packed_block(product, at),
-                   product.b.data + (col[c] * stride + at * Format::kSize), sums[c][block]};
+      const int64_t at = k + block * kBlockWords<V>;
+      chains[c] = {packed_block<V>(args, at), args.b.data + (col[c] * stride + at * Format::kSize),
+                   acc[c][block]};
     }
-    run_chains<V, Format, kRows>(chains, turn < whole ? kSumBlock : depth % kSumBlock,
-                                 spacing * stride);
+    tiny |= run_chains<V, Format, kRows>(
+        chains, turn < whole ? kBlockWords<V> : depth % kBlockWords<V>, spacing * stride);
   }
-  const bool first = product.first && k == 0;
+  const bool first = args.first && k == 0;
   for (int64_t c = 0; c < kChains; ++c) {
     for (int64_t row = 0; row < kRows; ++row) {
-      auto* totals = reinterpret_cast<std::byte*>(sums_row(product, row) + col[c]);
-      auto total = sums[c][0][row];
+      auto* totals = reinterpret_cast<std::byte*>(acc_row(args, row) + col[c]);
+      auto total = acc[c][0][row];
       if (!first) total = V::add(gather<V>(F32{}, totals, spacing * F32::kSize, V::kLanes), total);
-      for (int64_t block = 1; block < blocks; ++block) total = V::add(total, sums[c][block][row]);
+      for (int64_t block = 1; block < blocks; ++block) total = V::add(total, acc[c][block][row]);
       scatter<V>(F32{}, totals, spacing * F32::kSize, V::kLanes, total);
     }
   }
+  return tiny;
 }
 
 /// Each lane takes its own run of adjacent columns, one after another. However short the columns
 /// are, it then reads one long sequential stream.
 template <class V, class Format, int kRows>
-static void stream_columns(const StreamProduct& product) {
+static HasTiny gemv_by_columns(const GemvArgs& args) {
   constexpr int64_t kChains = kChainsFor<V, Format>;
   int64_t done = 0;
+  HasTiny tiny = false;
   if constexpr (InFours<V, kRows>) {
-    done = product.b.rows / kFourBlocks * kFourBlocks;
-    stream_fours<V, Format, kRows>(product, done);
+    done = args.b.rows / kFourBlocks<V> * kFourBlocks<V>;
+    tiny = gemv_in_fours<V, Format, kRows>(args, done);
   }
-  const int64_t spacing = product.b.cols / (kChains * V::kLanes);
-  for (int64_t turn = 0; turn < spacing && done < product.b.rows; ++turn) {
+  const int64_t spacing = args.b.cols / (kChains * V::kLanes);
+  for (int64_t turn = 0; turn < spacing && done < args.b.rows; ++turn) {
     int64_t col[kChains];
     for (int64_t c = 0; c < kChains; ++c) col[c] = c * V::kLanes * spacing + (turn + c) % spacing;
-    for (int64_t k = done; k < product.b.rows; k += kBlocksPerPass * kSumBlock) {
-      stream_column_group<V, Format, kRows>(product, col, spacing, k);
+    for (int64_t k = done; k < args.b.rows; k += kBlocksPerPass * kBlockWords<V>) {
+      tiny |= gemv_column_group<V, Format, kRows>(args, col, spacing, k);
     }
   }
+  return tiny;
 }
 
 // --- `b` with contiguous rows, plain or blocked.
@@ -140,10 +148,10 @@ template <class V, class Format, int kRows, int kVectors>
 SLANTILE_LOCAL void continue_chains(const float* a, const std::byte* b, int64_t row_stride,
                                     int64_t block_stride, int64_t depth, int64_t ahead, bool fresh,
                                     typename V::Vec* partial) {
-  typename V::Vec sums[kVectors][kRows];
+  typename V::Vec acc[kVectors][kRows];
   SLANTILE_UNROLL
   for (int64_t i = 0; i < int64_t{kVectors} * kRows; ++i) {
-    sums[i / kRows][i % kRows] = fresh ? V::zero() : partial[i];
+    acc[i / kRows][i % kRows] = fresh ? V::zero() : partial[i];
   }
   SLANTILE_NO_UNROLL
   for (int64_t k = 0; k < depth; ++k) {
@@ -153,27 +161,27 @@ SLANTILE_LOCAL void continue_chains(const float* a, const std::byte* b, int64_t 
       const std::byte* from = b + (k * row_stride + col / kBlockWidth * block_stride +
                                    col % kBlockWidth * Format::kSize);
       if (col % kBlockWidth == 0) prefetch(from, ahead);
-      accumulate_column<V, kRows>(a + k, V::load(Format{}, from), sums[v]);
+      accumulate_column<V, kRows>(a + k, V::load(Format{}, from), acc[v]);
     }
   }
   SLANTILE_UNROLL
-  for (int64_t i = 0; i < int64_t{kVectors} * kRows; ++i) partial[i] = sums[i / kRows][i % kRows];
+  for (int64_t i = 0; i < int64_t{kVectors} * kRows; ++i) partial[i] = acc[i / kRows][i % kRows];
 }
 
 template <class V, class Format, int kRows>
-static void stream_rows(const StreamProduct& product) {
+static void gemv_by_rows(const GemvArgs& args) {
   // As many columns at once as the registers hold, but no fewer than one block's.
-  constexpr bool kWide = kStreamCols / V::kLanes * kRows <= V::kTileRows * V::kTileVectors;
-  constexpr int64_t kCols = kWide ? kStreamCols : kBlockWidth;
+  constexpr bool kWide = kGemvCols / V::kLanes * kRows <= V::kMr * V::kNrVectors;
+  constexpr int64_t kCols = kWide ? kGemvCols : kBlockWidth;
   constexpr int kVectors = kCols / V::kLanes;
-  constexpr int64_t kPartialCols = 8192 / kRows / kStreamCols * kStreamCols;
+  constexpr int64_t kPartialCols = 8192 / kRows / kGemvCols * kGemvCols;
 
-  const ConstMatrix b = product.b;
+  const ConstMatrix b = args.b;
   const bool blocked = b.blocked == Blocked::cols;
   const int64_t block_stride = blocked ? b.block_stride : kBlockWidth * Format::kSize;
   // A blocked matrix is sequential down its columns. A plain one is sequential along its rows, so
   // a few rows at a time sweep a wide strip, and the chains wait in L1 between sweeps.
-  const int64_t strip_cols = blocked ? 2 * kStreamCols : kPartialCols;
+  const int64_t strip_cols = blocked ? 2 * kGemvCols : kPartialCols;
   const int64_t sweep_rows = blocked ? 16 : 8;
 
   typename V::Vec partial[kPartialCols / V::kLanes * kRows];
@@ -182,9 +190,9 @@ static void stream_rows(const StreamProduct& product) {
     // A narrow strip is too short a stream for the hardware, so it is fetched a whole sweep ahead.
     const int64_t width = cols * Format::kSize;
     const int64_t bytes_ahead = blocked ? 3 * kBytesAhead : width <= 2048 ? width : kBytesAhead;
-    for (int64_t top = 0; top < b.rows; top += kSumBlock) {
-      const int64_t depth = smaller(kSumBlock, b.rows - top);
-      const float* a = packed_block(product, top);
+    for (int64_t top = 0; top < b.rows; top += kBlockWords<V>) {
+      const int64_t depth = smaller(kBlockWords<V>, b.rows - top);
+      const float* a = packed_block<V>(args, top);
       for (int64_t k = 0; k < depth; k += sweep_rows) {
         for (int64_t col = 0; col < cols; col += kCols) {
           const int64_t offset =
@@ -199,8 +207,8 @@ static void stream_rows(const StreamProduct& product) {
       }
       for (int64_t row = 0; row < kRows; ++row) {
         for (int64_t v = 0; v < cols / V::kLanes; ++v) {
-          add_block_sum<V>(sums_row(product, row) + left + v * V::kLanes, partial[v * kRows + row],
-                           product.first && top == 0);
+          add_block_sum<V>(acc_row(args, row) + left + v * V::kLanes, partial[v * kRows + row],
+                           args.first && top == 0);
         }
       }
     }
@@ -208,16 +216,17 @@ static void stream_rows(const StreamProduct& product) {
 }
 
 template <class V>
-static void stream(const StreamProduct& product) {
-  with_format(product.b.dtype, [&]<class Format>(Format /*format*/) {
-    with_constant<V::kStreamRows>(product.rows, [&](auto rows) {
-      if (product.b.col_stride == Format::kSize) {
-        stream_rows<V, Format, decltype(rows)::value>(product);
+static HasTiny gemv(const GemvArgs& args) {
+  with_format(args.b.dtype, [&]<class Format>(Format /*format*/) {
+    with_constant<V::kGemvRows>(args.rows, [&](auto rows) {
+      if (args.b.col_stride == Format::kSize) {
+        gemv_by_rows<V, Format, decltype(rows)::value>(args);
       } else {
-        stream_columns<V, Format, decltype(rows)::value>(product);
+        gemv_by_columns<V, Format, decltype(rows)::value>(args);
       }
     });
   });
+  return false;
 }
 
 }  // namespace slantile::cpu

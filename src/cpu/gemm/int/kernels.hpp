@@ -1,71 +1,38 @@
-// What one instruction set provides for the quantised operators.
+// The kernels that an instruction set provides for products of quantised operands.
 //
-// Products of codes count K in words. A word is eight values: four bytes of 4-bit codes, whose low
+// These kernels count K in words. A word is eight values: four bytes of 4-bit codes, whose low
 // nibbles and high nibbles each make one step of a four-byte dot product. Integer sums are exact,
-// so their order is free. With MXFP4, an output is one chain of f32 FMAs from +0, in order of the
-// blocks: total = fma(the block's exact sum, scale of a * scale of b, total).
+// so their order is free. With a scale for each group, an output is one chain of f32 FMAs from +0,
+// in order of the groups: acc = fma(the group's exact sum, scale of a * scale of b, acc).
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "cpu/gemm/kernels.hpp"
-#include "slantile/quant.hpp"
+#include "cpu/quantize/kernels.hpp"
+#include "slantile/formats.hpp"
 
 namespace slantile::cpu {
 
-// --- From values to codes.
-
-/// The encoders take values in multiples of this.
-inline constexpr int64_t kEncodeGroup = 64;
-
-/// out[rows][cols] = a[rows][depth] @ b[depth][cols], each element one chain of FMAs from +0 in
-/// order of k, as `matmul` has it. Strides count elements; rows of `b` are whole vectors.
-struct FactorProduct {
-  const float* a;
-  int64_t a_stride;
-  const float* b;
-  int64_t b_stride;
-  float* out;  ///< if dense, with a vector to spare after it
-  int64_t out_stride;
-  int64_t rows;
-  int64_t cols;
-  int64_t depth;
-  DType precision;  ///< to which `out` is rounded; the operands came from that type
-  bool pads_out;    ///< whether rows of `out` are written to whole vectors, as rounding needs
-};
-
-struct EncodeKernels {
-  int64_t panel_cols;  ///< of the register tile of `multiply`
-  void (*multiply)(const FactorProduct& product);
-  /// The product of one row and depth 1, to whole vectors.
-  void (*scale)(float factor, const float* values, int64_t count, float* out);
-  uint32_t (*peak)(const float* values, int64_t count);
-  void (*encode_int)(const float* values, int64_t count, QuantFormat format, float scale,
-                     std::byte* codes);
-  void (*encode_mx)(const float* values, int64_t count, int32_t offset, std::byte* codes,
-                    std::byte* scales);
-};
-
-// --- Products of codes.
-
-inline constexpr int64_t kWordValues = 8;
+inline constexpr int kWordShift = 3;
+inline constexpr int64_t kWordValues = 1 << kWordShift;
 inline constexpr int64_t kWordBytes = 4;
-inline constexpr int64_t kMxWords = kMxBlock / kWordValues;  ///< every depth is a multiple of this
-inline constexpr int64_t kCodeBlock = 64;                    ///< words of K packed at a time
-inline constexpr int64_t kMxPerBlock = kCodeBlock / kMxWords;
+inline constexpr int64_t kGroupWords = kMxBlock / kWordValues;  ///< every depth is a multiple of it
+inline constexpr int64_t kKcWords = 64;                         ///< words of K packed at a time
+inline constexpr int64_t kGroupsPerKc = kKcWords / kGroupWords;
 
 /// One row of packed `a`, for one block of K.
-struct CodeRow {
-  int32_t values[2][kCodeBlock];  ///< signed bytes: the even elements of each word, then the odd
-  int32_t starts[kMxPerBlock];    ///< for each group of words, what cancels the bias of `b`
-  float scales[kMxPerBlock];      ///< MXFP4 only
+struct PackedIntRow {
+  int32_t values[2][kKcWords];  ///< signed bytes: the even elements of each word, then the odd
+  int32_t compensation[kGroupsPerKc];  ///< for each chain, what cancels the zero point of `b`
+  float scales[kGroupsPerKc];          ///< only for formats with a scale for each group
 };
 
-/// A panel of packed `b`, P columns wide, is unsigned bytes [word][even, odd][P][4], followed at
-/// P * kCodeColScales by MXFP4's f32 scales [block][P].
-inline constexpr int64_t kCodeColScales = kCodeBlock * kWordValues;
-inline constexpr int64_t kCodeColBytes = kCodeColScales + kMxPerBlock * 4;
+/// A panel of packed `b` is unsigned bytes [word][even, odd][nr][4]. Group scales follow at
+/// nr * kPanelScalesOffset, as f32 [group][nr].
+inline constexpr int64_t kPanelScalesOffset = kKcWords * kWordValues;
+inline constexpr int64_t kIntColBytes = kPanelScalesOffset + kGroupsPerKc * 4;
 
 /// Weights in strips of kBlockWidth columns, as PackedQuantizedView describes.
 struct Strips {
@@ -75,37 +42,24 @@ struct Strips {
   int64_t scale_stride;
 };
 
-/// out = fma(row scale * column scale, sums, bias) for integer sums, else sums + bias.
-struct CodeEpilogue {
-  const std::byte* sums;  ///< readable to whole vectors, as `col_scales` and `bias` are
-  int64_t sums_stride;
-  ConstMatrix row_scales;
-  const float* col_scales;
-  const float* bias;
-  Matrix out;
-};
-
-/// For one format of `a`.
-struct CodeKernels {
+/// The kernels for one format of activations with one format of weights.
+struct IntKernels {
   /// Reads a whole block of contiguous codes and scales.
-  void (*pack_a)(const std::byte* codes, const std::byte* scales, CodeRow& to);
-  /// One strip, to the columns from `col` on.
+  void (*pack_a)(const std::byte* codes, const std::byte* scales, PackedIntRow& to);
+  /// Packs one strip, to the columns from `col` on.
   void (*pack_b)(const Strips& from, int64_t depth, int64_t col, std::byte* to);
-  void (*multiply)(const BlockProduct& product);
-  /// Takes only the shape of `product.b`.
-  void (*stream)(const StreamProduct& product, const Strips& b);
-  void (*finish)(const CodeEpilogue& epilogue);
+  void (*ukernel)(const MicrokernelArgs& args);
+  /// Takes only the shape of `args.b`.
+  void (*gemv)(const GemvArgs& args, const Strips& b);
 };
 
 struct QuantKernels {
+  KernelShape shape;
   EncodeKernels encode;  ///< empty in a set that adds only products to a narrower one
-  int64_t tile_rows;
-  int64_t panel_cols;
-  int64_t stream_rows;
-  CodeKernels by_format[3];
+  /// By the formats of the activations and of the weights. Pairs that cannot multiply are empty.
+  IntKernels by_formats[kFormatCount][kFormatCount];
   /// Multiplies bytes of `one` in registers, up to 2^13 `rounds`. Returns the sum of the products.
   double (*count_products)(int64_t rounds, int32_t one);
-  double speedup = 1;  ///< the rate of products, against that of vectors
 };
 
 }  // namespace slantile::cpu

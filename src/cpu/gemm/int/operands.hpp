@@ -1,7 +1,6 @@
-// Products of quantised operands, on the one driver.
 #pragma once
 
-#include <optional>
+#include <span>
 
 #include "cpu/dispatch.hpp"
 #include "cpu/gemm/gemm.hpp"
@@ -9,15 +8,47 @@
 
 namespace slantile::cpu {
 
-KernelShape quant_kernel_shape(const QuantKernels& table);
+/// The quantised operands of a GEMM: rows of activations, and one matrix of weights for each
+/// `b_entry`. All the weights have one format and one form. The arguments must outlive this.
+class IntOperands final : public GemmOperands {
+ public:
+  IntOperands(const Isa& isa, const ConstQuantized& x, std::span<const ConstQuantized> plain)
+      : IntOperands(isa, x, plain.front().format, plain, {}) {}
+  IntOperands(const Isa& isa, const ConstQuantized& x, std::span<const PackedQuantizedView> packed)
+      : IntOperands(isa, x, packed.front().format, {}, packed) {}
 
-// The arguments have been checked.
-void pack_weights(const Context& context, const ConstQuantized& w, std::byte* codes,
-                  std::byte* scales);
+  /// The depth that segments must have: the row length, padded to whole groups.
+  [[nodiscard]] int64_t depth() const { return round_up(x_.cols, kMxBlock); }
 
-void quant_matmul(const Context& context, const ConstQuantized& x, const ConstQuantized& w,
-                  const Matrix& out, const std::optional<ConstVector>& bias, const Plan& plan);
-void quant_matmul(const Context& context, const ConstQuantized& x, const PackedQuantizedView& w,
-                  const Matrix& out, const std::optional<ConstVector>& bias, const Plan& plan);
+  [[nodiscard]] const KernelShape& shape() const override { return isa_.quant->shape; }
+  /// The weights as a matrix [K in words, O].
+  [[nodiscard]] ConstMatrix b_of(const Segment& segment) const override;
+  [[nodiscard]] ConstMatrix a_memory(const Segment& segment, Range rows,
+                                     Range depth) const override;
+  HasTiny pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const override;
+  HasTiny pack_b(const BlockOfB& b, std::byte* to) const override;
+  void multiply(const MicrokernelArgs& args) const override;
+  [[nodiscard]] bool can_gemv(const ConstMatrix& /*b*/) const override { return plain_.empty(); }
+  [[nodiscard]] HasTiny gemv(const GemvArgs& args, const BlockOfB& b) const override;
+  [[nodiscard]] std::optional<IntScales> scales(const Segment& segment) const override;
+
+ private:
+  IntOperands(const Isa& isa, const ConstQuantized& x, QuantFormat w_format,
+              std::span<const ConstQuantized> plain, std::span<const PackedQuantizedView> packed)
+      : isa_(isa),
+        kernels_(
+            isa.quant->by_formats[static_cast<size_t>(x.format)][static_cast<size_t>(w_format)]),
+        x_(x),
+        plain_(plain),
+        packed_(packed) {}
+
+  void pack_row(int64_t row, int64_t first, PackedIntRow& to) const;
+
+  const Isa& isa_;
+  const IntKernels& kernels_;
+  const ConstQuantized& x_;
+  std::span<const ConstQuantized> plain_;
+  std::span<const PackedQuantizedView> packed_;
+};
 
 }  // namespace slantile::cpu

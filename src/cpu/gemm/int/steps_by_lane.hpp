@@ -1,6 +1,6 @@
-// kMxWords words of a product of codes, on vectors of four lanes whose dot products can pick a lane
-// or multiply two rows by two columns. One load then brings the even, or the odd, elements of all
-// those words of a row of `a`.
+// kGroupWords words of an integer product, on vectors of four lanes whose dot products can pick a
+// lane or multiply two rows by two columns. One load then brings the even, or the odd, elements of
+// all those words of a row of `a`.
 #pragma once
 
 #include "cpu/gemm/int/pack.hpp"
@@ -11,26 +11,26 @@ namespace slantile::cpu {
 template <class V>
 SLANTILE_LOCAL typename V::Ints panel_vector(const std::byte* panel, int64_t word, int64_t half,
                                              int64_t v) {
-  return load_ints<V>(panel + ((2 * word + half) * V::kCodeVectors + v) * kVectorBytes<V>);
+  return load_ints<V>(panel + ((2 * word + half) * V::kIntNrVectors + v) * kVectorBytes<V>);
 }
 
 template <class V, size_t kRows, size_t kVectors>
-SLANTILE_LOCAL void add_by_elements(const CodeRow* a, int64_t first, const std::byte* weights,
-                                    typename V::Ints (&sums)[kRows][kVectors]) {
-  static_assert(V::kLanes == kMxWords);
+SLANTILE_LOCAL void add_by_elements(const PackedIntRow* a, int64_t first, const std::byte* weights,
+                                    typename V::Ints (&acc)[kRows][kVectors]) {
+  static_assert(V::kLanes == kGroupWords);
   SLANTILE_UNROLL
   for (int64_t half = 0; half < 2; ++half) {
     typename V::Ints of_a[kRows];
     SLANTILE_UNROLL
     for (size_t row = 0; row < kRows; ++row) of_a[row] = load_ints<V>(a[row].values[half] + first);
-    for_constants<kMxWords>([&](auto word) SLANTILE_INLINE_LAMBDA {
+    for_constants<kGroupWords>([&](auto word) SLANTILE_INLINE_LAMBDA {
       constexpr int kWord = decltype(word)::value;
       SLANTILE_UNROLL
       for (size_t v = 0; v < kVectors; ++v) {
         const typename V::Ints of_b = panel_vector<V>(weights, kWord, half, v);
         SLANTILE_UNROLL
         for (size_t row = 0; row < kRows; ++row) {
-          sums[row][v] = V::template dot_lane<kWord>(sums[row][v], of_b, of_a[row]);
+          acc[row][v] = V::template dot_lane<kWord>(acc[row][v], of_b, of_a[row]);
         }
       }
     });
@@ -38,25 +38,26 @@ SLANTILE_LOCAL void add_by_elements(const CodeRow* a, int64_t first, const std::
 }
 
 /// The same from packed weights in place, which `load_words(word, v)` reads.
-template <class V, QuantFormat kFormat, class LoadWords, size_t kRows, size_t kVectors>
-SLANTILE_LOCAL void stream_by_elements(const CodeRow* a, int64_t first, const LoadWords& load_words,
-                                       typename V::Ints (&sums)[kRows][kVectors]) {
+template <class V, QuantFormat kW, class LoadWords, size_t kRows, size_t kVectors>
+SLANTILE_LOCAL void gemv_by_elements(const PackedIntRow* a, int64_t first,
+                                     const LoadWords& load_words,
+                                     typename V::Ints (&acc)[kRows][kVectors]) {
   typename V::Ints of_a[2][kRows];
   SLANTILE_UNROLL
   for (size_t i = 0; i < 2 * kRows; ++i) {
     of_a[i % 2][i / 2] = load_ints<V>(a[i / 2].values[i % 2] + first);
   }
-  for_constants<kMxWords>([&](auto word) SLANTILE_INLINE_LAMBDA {
+  for_constants<kGroupWords>([&](auto word) SLANTILE_INLINE_LAMBDA {
     constexpr int kWord = decltype(word)::value;
     SLANTILE_UNROLL
     for (size_t v = 0; v < kVectors; ++v) {
       const typename V::Ints words = load_words(first + kWord, v);
       SLANTILE_UNROLL
       for (int64_t half = 0; half < 2; ++half) {
-        const typename V::Ints of_b = weight_bytes<V, kFormat>(words, half);
+        const typename V::Ints of_b = weight_bytes<V, kW>(words, half);
         SLANTILE_UNROLL
         for (size_t row = 0; row < kRows; ++row) {
-          sums[row][v] = V::template dot_lane<kWord>(sums[row][v], of_b, of_a[half][row]);
+          acc[row][v] = V::template dot_lane<kWord>(acc[row][v], of_b, of_a[half][row]);
         }
       }
     }
@@ -75,22 +76,22 @@ SLANTILE_LOCAL Ints halves_of(Ints x, Ints y, size_t which) {
 
 /// Two rows of four columns become two squares of 2 x 2, and back. An odd row pairs with itself.
 template <size_t kRows, class Ints, size_t kHeld, size_t kVectors>
-SLANTILE_LOCAL void swap_rows_and_squares(Ints (&sums)[kHeld][kVectors]) {
+SLANTILE_LOCAL void swap_rows_and_squares(Ints (&acc)[kHeld][kVectors]) {
   SLANTILE_UNROLL
   for (size_t row = 0; row < kRows; row += 2) {
     SLANTILE_UNROLL
     for (size_t v = 0; v < kVectors; ++v) {
-      const Ints upper = sums[row][v];
-      const Ints lower = sums[smaller(row + 1, kRows - 1)][v];
-      sums[row][v] = halves_of(upper, lower, 0);
-      sums[row + 1][v] = halves_of(upper, lower, 1);
+      const Ints upper = acc[row][v];
+      const Ints lower = acc[smaller(row + 1, kRows - 1)][v];
+      acc[row][v] = halves_of(upper, lower, 0);
+      acc[row + 1][v] = halves_of(upper, lower, 1);
     }
   }
 }
 
 template <class V, size_t kRows, size_t kHeld, size_t kVectors>
-SLANTILE_LOCAL void add_squares(const CodeRow* a, int64_t first, const std::byte* weights,
-                                typename V::Ints (&sums)[kHeld][kVectors]) {
+SLANTILE_LOCAL void add_squares(const PackedIntRow* a, int64_t first, const std::byte* weights,
+                                typename V::Ints (&acc)[kHeld][kVectors]) {
   using Ints = typename V::Ints;
   SLANTILE_UNROLL
   for (int64_t half = 0; half < 2; ++half) {
@@ -103,13 +104,13 @@ SLANTILE_LOCAL void add_squares(const CodeRow* a, int64_t first, const std::byte
       of_a[row / 2][1] = halves_of(upper, lower, 1);
     }
     SLANTILE_UNROLL
-    for (size_t word = 0; word < kMxWords; ++word) {
+    for (size_t word = 0; word < kGroupWords; ++word) {
       SLANTILE_UNROLL
       for (size_t v = 0; v < kVectors; ++v) {
         const Ints of_b = panel_vector<V>(weights, word, half, v);
         SLANTILE_UNROLL
         for (size_t row = 0; row < kRows; row += 2) {
-          Ints& square = sums[row + word % 2][v];
+          Ints& square = acc[row + word % 2][v];
           square = V::dot_square(square, of_b, of_a[row / 2][word / 2]);
         }
       }

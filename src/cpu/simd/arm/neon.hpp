@@ -10,10 +10,13 @@ namespace {
 
 struct Neon {
   using Vec = float32x4_t;
+  using Ints = int32_t __attribute__((vector_size(16)));
   static constexpr int kLanes = 4;
-  static constexpr int kTileRows = 6;
-  static constexpr int kTileVectors = 4;
-  static constexpr int kStreamRows = 4;
+  static constexpr int kMr = 6;
+  static constexpr int kNrVectors = 4;
+  static constexpr int kStridedAcc = 24;
+  static constexpr int kStridedVectors = 4;
+  static constexpr int kGemvRows = 4;
   static constexpr int64_t kRunBytes = 16;
   static constexpr bool kPrefetchPanel = false;
   static constexpr bool kByElement = true;
@@ -34,6 +37,11 @@ struct Neon {
   }
   SLANTILE_LOCAL Vec load(const float* from) { return vld1q_f32(from); }
   SLANTILE_LOCAL void store(float* to, Vec v) { vst1q_f32(to, v); }
+  SLANTILE_LOCAL void store_first(float* to, Vec v, int64_t count) {
+    if (count == kLanes) return store(to, v);
+    if (count >= 2) vst1_f32(to, vget_low_f32(v));
+    if (count % 2 != 0) to[count - 1] = count == 1 ? v[0] : v[2];
+  }
 
   SLANTILE_LOCAL void add_widened(double* to, Vec v) {
     vst1q_f64(to, vaddq_f64(vld1q_f64(to), vcvt_f64_f32(vget_low_f32(v))));

@@ -3,6 +3,6 @@
 
 namespace slantile::cpu {
 
-extern constinit const QuantKernels kDotprodQuantKernels = code_products_over<DotprodCodes>();
+extern constinit const QuantKernels kDotprodQuantKernels = int_kernels_over<NeonDotprod>();
 
 }  // namespace slantile::cpu

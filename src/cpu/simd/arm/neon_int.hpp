@@ -1,4 +1,5 @@
-// The integer lanes of AArch64. Biased weights are below 128, so signed products serve.
+// The integer lanes of AArch64. Weights with their zero point are below 128, so signed products
+// serve.
 #pragma once
 
 #include "cpu/simd/arm/neon.hpp"
@@ -7,16 +8,13 @@
 namespace slantile::cpu {
 namespace {
 
-struct NeonIntegers : Neon {
-  using Ints = int32_t __attribute__((vector_size(16)));
+struct NeonInt : Neon {
   using Shorts = int16_t __attribute__((vector_size(16)));
   using Halved = uint8_t __attribute__((vector_size(8)));
-  static constexpr int kCodeRows = 6;
-  static constexpr int kCodeVectors = 4;
-  static constexpr int kCodeStreamRows = 4;
-  static constexpr int kCodeStreamSums = 16;
-  static constexpr int kFactorSums = 24;
-  static constexpr int kFactorVectors = 4;
+  static constexpr int kIntMr = 6;
+  static constexpr int kIntNrVectors = 4;
+  static constexpr int kIntGemvRows = 4;
+  static constexpr int kIntGemvAcc = 16;
 
   SLANTILE_LOCAL int32x4_t raw(Ints v) { return cast<int32x4_t>(v); }
 
@@ -43,31 +41,25 @@ struct NeonIntegers : Neon {
   }
 
   SLANTILE_LOCAL int32_t largest(Ints v) { return vmaxvq_s32(raw(v)); }
-
-  SLANTILE_LOCAL void store_first(float* to, Vec v, int64_t count) {
-    if (count == kLanes) return store(to, v);
-    if (count >= 2) vst1_f32(to, vget_low_f32(v));
-    if (count % 2 != 0) to[count - 1] = count == 1 ? v[0] : v[2];
-  }
 };
 
 #if defined(__ARM_FEATURE_DOTPROD)
 
 /// A step is one sdot.
-struct DotprodCodes : NeonIntegers {
-  static constexpr bool kNarrowSums = false;
+struct NeonDotprod : NeonInt {
+  static constexpr bool kAcc16 = false;
   static constexpr bool kDotsByElement = true;
 
-  SLANTILE_LOCAL Ints dot(Ints sums, Ints u, Ints s) {
-    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(u), "w"(s));
-    return sums;
+  SLANTILE_LOCAL Ints dot(Ints acc, Ints u, Ints s) {
+    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(acc) : "w"(u), "w"(s));
+    return acc;
   }
   template <int kLane>
-  SLANTILE_LOCAL Ints dot_lane(Ints sums, Ints u, Ints s) {
-    asm("sdot %0.4s, %1.16b, %2.4b[%3]" : "+w"(sums) : "w"(u), "w"(s), "i"(kLane));
-    return sums;
+  SLANTILE_LOCAL Ints dot_lane(Ints acc, Ints u, Ints s) {
+    asm("sdot %0.4s, %1.16b, %2.4b[%3]" : "+w"(acc) : "w"(u), "w"(s), "i"(kLane));
+    return acc;
   }
-  SLANTILE_LOCAL Ints total(Ints sums) { return sums; }
+  SLANTILE_LOCAL Ints total(Ints acc) { return acc; }
 };
 
 #endif

@@ -8,10 +8,13 @@ namespace {
 
 struct Portable {
   using Vec = float __attribute__((vector_size(16)));
+  using Ints = int32_t __attribute__((vector_size(16)));
   static constexpr int kLanes = 4;
-  static constexpr int kTileRows = 4;
-  static constexpr int kTileVectors = 4;
-  static constexpr int kStreamRows = 2;
+  static constexpr int kMr = 4;
+  static constexpr int kNrVectors = 4;
+  static constexpr int kStridedAcc = 8;
+  static constexpr int kStridedVectors = 2;
+  static constexpr int kGemvRows = 2;
   static constexpr int64_t kRunBytes = 16;
   static constexpr bool kPrefetchPanel = false;
 
@@ -60,6 +63,9 @@ struct Portable {
     return load_unaligned<Vec>(reinterpret_cast<const std::byte*>(from));
   }
   static void store(float* to, Vec v) { store_unaligned(reinterpret_cast<std::byte*>(to), v); }
+  static void store_first(float* to, Vec v, int64_t count) {
+    for (int64_t lane = 0; lane < count; ++lane) to[lane] = v[lane];
+  }
 
   template <class Format>
   static Vec load_strided(Format format, const std::byte* from, int64_t stride) {

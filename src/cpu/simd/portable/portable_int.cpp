@@ -5,27 +5,24 @@
 namespace slantile::cpu {
 namespace {
 
-struct PortableCodes : Portable {
-  using Ints = int32_t __attribute__((vector_size(16)));
+struct PortableInt : Portable {
   using Shorts = int16_t __attribute__((vector_size(16)));
   using Halved = uint8_t __attribute__((vector_size(8)));
   using Bytes = int8_t __attribute__((vector_size(16)));
   using Wrapping = uint16_t __attribute__((vector_size(16)));
-  static constexpr int kCodeRows = 2;
-  static constexpr int kCodeVectors = 4;
-  static constexpr int kCodeStreamRows = 1;
-  static constexpr int kCodeStreamSums = 4;
-  static constexpr int kFactorSums = 8;
-  static constexpr int kFactorVectors = 2;
-  static constexpr bool kNarrowSums = true;
+  static constexpr int kIntMr = 2;
+  static constexpr int kIntNrVectors = 4;
+  static constexpr int kIntGemvRows = 1;
+  static constexpr int kIntGemvAcc = 4;
+  static constexpr bool kAcc16 = true;
 
-  static Ints dot(Ints sums, Ints u, Ints s) {
+  static Ints dot(Ints acc, Ints u, Ints s) {
     const auto low = cast<Wrapping>(cast<Shorts>(cast<Wrapping>(s) << 8) >> 8);
     const auto high = cast<Wrapping>(cast<Shorts>(s) >> 8);
     const auto weights = cast<Wrapping>(u);
-    return cast<Ints>(cast<Wrapping>(sums) + (weights & 0xff) * low + (weights >> 8) * high);
+    return cast<Ints>(cast<Wrapping>(acc) + (weights & 0xff) * low + (weights >> 8) * high);
   }
-  static Ints total(Ints sums) { return (((sums & 0xffff) ^ 0x8000) - 0x8000) + (sums >> 16); }
+  static Ints total(Ints acc) { return (((acc & 0xffff) ^ 0x8000) - 0x8000) + (acc >> 16); }
 
   [[gnu::noinline]] static Ints lookup(const int8_t* table, Ints indices) {
     auto bytes = cast<Bytes>(indices);
@@ -49,14 +46,10 @@ struct PortableCodes : Portable {
   }
 
   static int32_t largest(Ints v) { return greater(greater(v[0], v[1]), greater(v[2], v[3])); }
-
-  static void store_first(float* to, Vec v, int64_t count) {
-    for (int64_t lane = 0; lane < count; ++lane) to[lane] = v[lane];
-  }
 };
 
 }  // namespace
 
-extern constinit const QuantKernels kPortableQuantKernels = quant_kernels_over<PortableCodes>();
+extern constinit const QuantKernels kPortableQuantKernels = quant_kernels_over<PortableInt>();
 
 }  // namespace slantile::cpu

@@ -5,6 +5,6 @@
 
 namespace slantile::cpu {
 
-extern constinit const PairKernels kAmxPairKernels = tile_pair_kernels_over<Avx512Pairs, Amx>();
+extern constinit const GemmKernels kAmxBf16Kernels = amx_bf16_kernels_over<Avx512Bf16, Amx>();
 
 }  // namespace slantile::cpu

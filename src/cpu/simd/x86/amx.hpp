@@ -32,13 +32,13 @@ struct Amx {
     asm volatile("tilestored %%tmm%c2, (%0,%1)" : : "r"(to), "r"(stride), "i"(kTile) : "memory");
   }
 
-  template <int kSums, int kA, int kB>
+  template <int kAcc, int kA, int kB>
   SLANTILE_LOCAL void multiply(Bf16 /*format*/) {
-    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kA), "i"(kB));
+    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kAcc), "i"(kA), "i"(kB));
   }
-  template <int kSums, int kA, int kB>
+  template <int kAcc, int kA, int kB>
   SLANTILE_LOCAL void multiply(SignedBytes /*format*/) {
-    asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kA), "i"(kB));
+    asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kAcc), "i"(kA), "i"(kB));
   }
 };
 

@@ -4,6 +4,6 @@
 
 namespace slantile::cpu {
 
-extern constinit const QuantKernels kAmxQuantKernels = tile_code_kernels_over<VnniCodes, Amx>();
+extern constinit const QuantKernels kAmxQuantKernels = amx_int_kernels_over<Avx512Vnni, Amx>();
 
 }  // namespace slantile::cpu

@@ -10,10 +10,13 @@ namespace {
 
 struct Avx2 {
   using Vec = __m256;
+  using Ints = int32_t __attribute__((vector_size(32)));
   static constexpr int kLanes = 8;
-  static constexpr int kTileRows = 6;
-  static constexpr int kTileVectors = 2;
-  static constexpr int kStreamRows = 4;
+  static constexpr int kMr = 6;
+  static constexpr int kNrVectors = 2;
+  static constexpr int kStridedAcc = 12;
+  static constexpr int kStridedVectors = 2;
+  static constexpr int kGemvRows = 4;
   static constexpr int kFoursRows = 2;
   static constexpr int64_t kRunBytes = 16;
   static constexpr bool kPrefetchPanel = false;
@@ -31,6 +34,10 @@ struct Avx2 {
   }
   SLANTILE_LOCAL Vec load(const float* from) { return _mm256_loadu_ps(from); }
   SLANTILE_LOCAL void store(float* to, Vec v) { _mm256_storeu_ps(to, v); }
+  SLANTILE_LOCAL void store_first(float* to, Vec v, int64_t count) {
+    _mm256_maskstore_ps(
+        to, cast<__m256i>(Ints{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int32_t>(count)), v);
+  }
 
   SLANTILE_LOCAL void add_widened(double* to, Vec v) {
     _mm256_storeu_pd(to, _mm256_loadu_pd(to) + _mm256_cvtps_pd(_mm256_castps256_ps128(v)));

@@ -4,6 +4,6 @@
 
 namespace slantile::cpu {
 
-extern constinit const QuantKernels kAvx2QuantKernels = quant_kernels_over<Avx2Codes>();
+extern constinit const QuantKernels kAvx2QuantKernels = quant_kernels_over<Avx2Int>();
 
 }  // namespace slantile::cpu

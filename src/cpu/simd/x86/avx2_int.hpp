@@ -7,30 +7,25 @@
 namespace slantile::cpu {
 namespace {
 
-struct Avx2Codes : Avx2 {
-  using Ints = int32_t __attribute__((vector_size(32)));
+struct Avx2Int : Avx2 {
   using Shorts = int16_t __attribute__((vector_size(32)));
   using Halved = uint8_t __attribute__((vector_size(16)));
-  static constexpr int kCodeRows = 6;
-  static constexpr int kCodeVectors = 2;
-  static constexpr int kCodeStreamRows = 4;
-  static constexpr int kCodeStreamSums = 8;
-  static constexpr int kFactorSums = 12;
-  static constexpr int kFactorVectors = 2;
-  static constexpr bool kNarrowSums = true;
+  static constexpr int kIntMr = 6;
+  static constexpr int kIntNrVectors = 2;
+  static constexpr int kIntGemvRows = 4;
+  static constexpr int kIntGemvAcc = 8;
+  static constexpr bool kAcc16 = true;
 
   SLANTILE_LOCAL __m256i raw(Ints v) { return cast<__m256i>(v); }
 
-  // One statement, or the compiler regroups the additions and spills the products.
-  SLANTILE_LOCAL Ints dot(Ints sums, Ints u, Ints s) {
+  // Both instructions are one statement, or the compiler would regroup the additions and spill.
+  SLANTILE_LOCAL Ints dot(Ints acc, Ints u, Ints s) {
     Ints products;
-    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-        : "+x"(sums), "=&x"(products)
-        : "x"(u), "x"(s));
-    return sums;
+    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(acc), "=&x"(products) : "x"(u), "x"(s));
+    return acc;
   }
-  SLANTILE_LOCAL Ints total(Ints sums) {
-    return cast<Ints>(_mm256_madd_epi16(raw(sums), _mm256_set1_epi16(1)));
+  SLANTILE_LOCAL Ints total(Ints acc) {
+    return cast<Ints>(_mm256_madd_epi16(raw(acc), _mm256_set1_epi16(1)));
   }
 
   SLANTILE_LOCAL Ints lookup(const int8_t* table, Ints indices) {
@@ -54,10 +49,6 @@ struct Avx2Codes : Avx2 {
         _mm_max_epi32(_mm256_castsi256_si128(raw(v)), _mm256_extracti128_si256(raw(v), 1));
     most = _mm_max_epi32(most, _mm_shuffle_epi32(most, 0x4e));
     return _mm_cvtsi128_si32(_mm_max_epi32(most, _mm_shuffle_epi32(most, 0xb1)));
-  }
-
-  SLANTILE_LOCAL void store_first(float* to, Vec v, int64_t count) {
-    _mm256_maskstore_ps(to, raw(Ints{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int32_t>(count)), v);
   }
 };
 

@@ -15,10 +15,13 @@ namespace {
 
 struct Avx512 {
   using Vec = __m512;
+  using Ints = int32_t __attribute__((vector_size(64)));
   static constexpr int kLanes = 16;
-  static constexpr int kTileRows = 12;
-  static constexpr int kTileVectors = 2;
-  static constexpr int kStreamRows = 8;
+  static constexpr int kMr = 12;
+  static constexpr int kNrVectors = 2;
+  static constexpr int kStridedAcc = 24;
+  static constexpr int kStridedVectors = 4;
+  static constexpr int kGemvRows = 8;
   static constexpr int kFoursRows = 8;
   static constexpr int64_t kRunBytes = 32;
   static constexpr bool kPrefetchPanel = true;
@@ -36,6 +39,9 @@ struct Avx512 {
   }
   SLANTILE_LOCAL Vec load(const float* from) { return _mm512_loadu_ps(from); }
   SLANTILE_LOCAL void store(float* to, Vec v) { _mm512_storeu_ps(to, v); }
+  SLANTILE_LOCAL void store_first(float* to, Vec v, int64_t count) {
+    _mm512_mask_storeu_ps(to, static_cast<__mmask16>((1U << count) - 1), v);
+  }
 
   SLANTILE_LOCAL void add_widened(double* to, Vec v) {
     _mm512_storeu_pd(to, _mm512_loadu_pd(to) + _mm512_cvtps_pd(_mm512_castps512_ps256(v)));

@@ -1,17 +1,16 @@
 // The trait of AVX512-BF16, whose lanes hold pairs.
 #pragma once
 
-#include "cpu/simd/x86/avx512_int.hpp"
+#include "cpu/simd/x86/avx512.hpp"
 
 namespace slantile::cpu {
 namespace {
 
-struct Avx512Pairs : Avx512Codes {
+struct Avx512Bf16 : Avx512 {
   SLANTILE_LOCAL Vec accumulate(Vec sum, Vec x, Vec y) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
     return sum;
   }
-  SLANTILE_LOCAL Vec fma(Vec x, Vec y, Vec z) { return accumulate(z, x, y); }
 
   SLANTILE_LOCAL Vec zip(__m256i even, __m256i odd) {
     const __m512i halves = _mm512_inserti64x4(_mm512_castsi256_si512(even), odd, 1);

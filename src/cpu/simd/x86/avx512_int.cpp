@@ -4,6 +4,6 @@
 
 namespace slantile::cpu {
 
-extern constinit const QuantKernels kAvx512QuantKernels = quant_kernels_over<Avx512Codes>();
+extern constinit const QuantKernels kAvx512QuantKernels = quant_kernels_over<Avx512Int>();
 
 }  // namespace slantile::cpu

@@ -7,30 +7,25 @@
 namespace slantile::cpu {
 namespace {
 
-struct Avx512Codes : Avx512 {
-  using Ints = int32_t __attribute__((vector_size(64)));
+struct Avx512Int : Avx512 {
   using Shorts = int16_t __attribute__((vector_size(64)));
   using Halved = uint8_t __attribute__((vector_size(32)));
-  static constexpr int kCodeRows = 12;
-  static constexpr int kCodeVectors = 2;
-  static constexpr int kCodeStreamRows = 4;
-  static constexpr int kCodeStreamSums = 8;
-  static constexpr int kFactorSums = 24;
-  static constexpr int kFactorVectors = 4;
-  static constexpr bool kNarrowSums = true;
+  static constexpr int kIntMr = 12;
+  static constexpr int kIntNrVectors = 2;
+  static constexpr int kIntGemvRows = 4;
+  static constexpr int kIntGemvAcc = 8;
+  static constexpr bool kAcc16 = true;
 
   SLANTILE_LOCAL __m512i raw(Ints v) { return cast<__m512i>(v); }
 
-  // One statement, or the compiler regroups the additions and spills the products.
-  SLANTILE_LOCAL Ints dot(Ints sums, Ints u, Ints s) {
+  // Both instructions are one statement, or the compiler would regroup the additions and spill.
+  SLANTILE_LOCAL Ints dot(Ints acc, Ints u, Ints s) {
     Ints products;
-    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-        : "+v"(sums), "=&v"(products)
-        : "v"(u), "v"(s));
-    return sums;
+    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(acc), "=&v"(products) : "v"(u), "v"(s));
+    return acc;
   }
-  SLANTILE_LOCAL Ints total(Ints sums) {
-    return cast<Ints>(_mm512_madd_epi16(raw(sums), _mm512_set1_epi16(1)));
+  SLANTILE_LOCAL Ints total(Ints acc) {
+    return cast<Ints>(_mm512_madd_epi16(raw(acc), _mm512_set1_epi16(1)));
   }
 
   SLANTILE_LOCAL __m128i load_quarter(const void* from) {
@@ -53,22 +48,18 @@ struct Avx512Codes : Avx512 {
   }
 
   SLANTILE_LOCAL int32_t largest(Ints v) { return _mm512_reduce_max_epi32(raw(v)); }
-
-  SLANTILE_LOCAL void store_first(float* to, Vec v, int64_t count) {
-    _mm512_mask_storeu_ps(to, static_cast<__mmask16>((1U << count) - 1), v);
-  }
 };
 
 /// With VNNI, a step is one vpdpbusd.
-struct VnniCodes : Avx512Codes {
-  static constexpr bool kNarrowSums = false;
+struct Avx512Vnni : Avx512Int {
+  static constexpr bool kAcc16 = false;
 
   // With the intrinsic, g++ 12 copies each sum to another register and back.
-  SLANTILE_LOCAL Ints dot(Ints sums, Ints u, Ints s) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(u), "v"(s));
-    return sums;
+  SLANTILE_LOCAL Ints dot(Ints acc, Ints u, Ints s) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(acc) : "v"(u), "v"(s));
+    return acc;
   }
-  SLANTILE_LOCAL Ints total(Ints sums) { return sums; }
+  SLANTILE_LOCAL Ints total(Ints acc) { return acc; }
 };
 
 }  // namespace

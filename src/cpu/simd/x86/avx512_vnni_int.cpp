@@ -3,6 +3,6 @@
 
 namespace slantile::cpu {
 
-extern constinit const QuantKernels kVnniQuantKernels = code_products_over<VnniCodes>();
+extern constinit const QuantKernels kVnniQuantKernels = int_kernels_over<Avx512Vnni>();
 
 }  // namespace slantile::cpu

@@ -63,10 +63,10 @@ SLANTILE_LOCAL void for_each_int_code(const float* values, int64_t count, float 
 }
 
 template <class V>
-static void encode_int(const float* values, int64_t count, QuantFormat format, float scale,
+static void encode_int(const float* values, int64_t count, int bits, float scale,
                        std::byte* codes) {
   using Ints = typename V::Ints;
-  if (format == QuantFormat::int8) {
+  if (bits == 8) {
     for_each_int_code<V>(values, count, scale, 127,
                          [&](int64_t at, Ints bytes)
                              SLANTILE_INLINE_LAMBDA { store_lanes(codes + at, bytes); });
@@ -98,7 +98,7 @@ static void encode_mx(const float* values, int64_t count, int32_t offset, std::b
                       std::byte* scales) {
   using Ints = typename V::Ints;
   constexpr int64_t kVectors = kMxBlock / V::kLanes;
-  // All the exponents first: each is a long chain of dependent steps, and these overlap.
+  // The exponents come first. Each is a long chain of dependent steps, and this way they overlap.
   for (int64_t at = 0; at < count; at += kMxBlock) {
     Ints peaks = load_magnitudes<V>(values + at);
     SLANTILE_UNROLL
