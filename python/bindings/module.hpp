@@ -19,10 +19,10 @@ void bind_dist(nb::module_& module);
 void bind_masked(nb::module_& module);
 void bind_matmul(nb::module_& module);
 void bind_plan(nb::module_& module);
-/// After bind_plan, to whose `plan` it adds a form.
+/// Must run after bind_plan, because it adds an overload to `plan`.
 void bind_quant(nb::module_& module);
 
-/// A slantile.Plan; nothing for None.
+/// Imports a slantile.Plan, or returns nothing for None.
 std::optional<Plan> import_plan(nb::handle object);
 
 /// Runs `work`, which must touch no Python object, while other Python threads run.

@@ -1,5 +1,6 @@
-// Each rank multiplies its own rows while the next rank's arrive, and so on round the ring. In any
-// one round every rank sends to a different peer, so no link is asked for twice.
+// all_gather_matmul. Each rank multiplies its own rows while the next rank's rows arrive, and so on
+// around the ring of ranks. Within a round every rank sends to a different peer, so no two messages
+// compete for a link.
 #include <algorithm>
 
 #include "dist/call.hpp"
@@ -29,13 +30,13 @@ void check_outputs(const ConstMatrix& a, const ConstMatrix& b, const GatherOutpu
   ops::check_no_overlap(outputs.out, {{"a", a}, {"b", b}, {"bias", bias}, {"gathered", gathered}});
 }
 
-/// Brings every rank's rows into `all`, a piece in each round.
+/// Gathers every rank's rows into `all`, one piece in each round.
 class Gather {
  public:
   Gather(Call& call, const BlockChunks& chunks, const Matrix& all)
       : call_(call), chunks_(chunks), all_(all) {}
 
-  /// Has the first `count` pieces under way, of which this rank's own block is the first.
+  /// Starts the transfers of the first `count` pieces. Piece 0 is this rank's own block.
   void request(int64_t count) {
     while (std::ssize(tickets_) < count) {
       const int64_t round = std::ssize(tickets_) - 1;
@@ -45,7 +46,8 @@ class Gather {
       call_.receive(chunks_.ring(rank + distance),
                     rows_of(all_, chunks_.piece(rank + distance, index)));
       call_.send(chunks_.ring(rank - distance), rows_of(all_, chunks_.piece(rank, index)));
-      // MPI's acknowledgements queue behind data, so pieces that left together would all end last.
+      // At most two pieces of a block are in flight. MPI's acknowledgements queue behind data, so
+      // pieces that were sent together would all complete only with the last of them.
       tickets_.push_back(call_.start(index >= 2 ? tickets_[tickets_.size() - 2] : 0));
     }
   }
@@ -64,17 +66,18 @@ void gather_and_multiply(const ConstMatrix& a, const ConstMatrix& b,
                          const std::optional<GatherOutputs>& known, Group& group,
                          const Options& options) {
   Call call(group, options);
-  const auto describe = [&] {
-    Terms terms = call.describe(Collective::all_gather, a, b);
+  const auto make_header = [&] {
+    CallHeader header = call.common_header(Collective::all_gather, a, b);
     if (known) {
       check_outputs(a, b, *known, options, known->out.rows);
-      terms.out_rows = known->out.rows;
+      header.out_rows = known->out.rows;
     }
-    return terms;
+    return header;
   };
   std::vector<int64_t> shards;
   int64_t rows = 0;
-  for (const Terms& terms : call.agree(describe)) rows += shards.emplace_back(terms.m);
+  for (const CallHeader& header : call.exchange_headers(make_header))
+    rows += shards.emplace_back(header.m);
 
   const bool alone = call.ranks() == 1;
   const BlockChunks chunks(shards, call.chunks(rows));
@@ -86,7 +89,8 @@ void gather_and_multiply(const ConstMatrix& a, const ConstMatrix& b,
   const std::vector<Step> steps = chunks.steps(pieces);
   if (!alone) call.copy(a, rows_of(all, pieces.front()));
 
-  // Asking for everything at once would share the link among all peers, and delay the first.
+  // Requests run only a little ahead of the products. If all pieces were requested at once, they
+  // would share the link, and the piece that is needed first would arrive late.
   const auto wanted_during = [&](const Step& step) {
     const int64_t ahead =
         std::max(chunks.pieces_per_block(), std::ssize(pieces) / std::ssize(steps));

@@ -6,16 +6,16 @@
 #include <utility>
 
 #include "base/fail.hpp"
-#include "dist/abandon.hpp"
 #include "dist/cpu_device.hpp"
+#include "dist/leak.hpp"
 #include "ops/checks/views.hpp"
 
 namespace slantile::dist {
 namespace {
 
-/// One rank's reason for failing, as it travels.
-struct Complaint {
-  int32_t kind = -1;  ///< an Error::Kind, or -1 for no complaint
+/// An Error in the fixed-size form in which a rank sends it to the others.
+struct ErrorRecord {
+  int32_t kind = -1;  ///< an Error::Kind, or -1 if this rank did not fail
   std::array<char, 508> text{};
 };
 
@@ -24,21 +24,21 @@ bool is_valid_timeout(double seconds) { return seconds > 0; }
 }  // namespace
 
 struct Group::State {
-  /// What the transport reads and writes on the host.
-  struct Mail {
-    std::vector<Terms> terms;
-    std::vector<Complaint> complaints;
+  /// The transport reads and writes these buffers, which are in CPU memory on any device.
+  struct ControlBuffers {
+    std::vector<CallHeader> headers;
+    std::vector<ErrorRecord> errors;
   };
 
   ~State() {
-    if (!in_step) abandon(mail);
+    if (!usable) leak(control);
   }
 
   std::unique_ptr<Communicator> communicator;
   std::mutex mutex;
   CpuDevice cpu;
-  std::unique_ptr<Mail> mail = std::make_unique<Mail>();
-  bool in_step = true;
+  std::unique_ptr<ControlBuffers> control = std::make_unique<ControlBuffers>();
+  bool usable = true;  ///< false during a call, and for good once one has failed midway
 };
 
 Group::Group(std::unique_ptr<Communicator> communicator) : state_(std::make_unique<State>()) {
@@ -60,13 +60,13 @@ std::string_view name_of(Activity activity) {
 
 void refuse(Group& group, const Error& reason, double timeout) {
   const Options options{.timeout = timeout};
-  Call(group, options).agree([&]() -> Terms { throw Error(reason); });
-  throw Error(reason);  // not reached: `agree` has thrown
+  Call(group, options).exchange_headers([&]() -> CallHeader { throw Error(reason); });
+  throw Error(reason);  // not reached: `exchange_headers` has thrown
 }
 
 Call::Call(Group& group, const Options& options)
     : state_(*group.state_),
-      turn_(state_.mutex),
+      lock_(state_.mutex),
       options_(options),
       rank_(group.rank()),
       ranks_(group.size()),
@@ -74,18 +74,19 @@ Call::Call(Group& group, const Options& options)
       timeline_(options.trace),
       rounds_(*state_.communicator, timeline_,
               is_valid_timeout(options.timeout) ? options.timeout : kDefaultTimeout) {
-  if (!std::exchange(state_.in_step, false)) {
+  if (!std::exchange(state_.usable, false)) {
     throw CommunicationError("the group is unusable, since an earlier call on it broke off");
   }
 }
 
 Call::~Call() {
-  if (!state_.in_step) device_.abandon_workspace();
+  if (!state_.usable) device_.abandon_workspace();
 }
 
-/// Gives every rank every rank's record, in log2(ranks) rounds: each doubles what a rank has.
+/// Gives every rank the records of all ranks, by Bruck's algorithm: each of log2(ranks) rounds
+/// doubles the number of records that a rank has.
 template <class Record>
-void Call::share(std::vector<Record>& records, const Record& own) {
+void Call::all_gather_records(std::vector<Record>& records, const Record& own) {
   records.assign(static_cast<size_t>(ranks_), own);
   auto* bytes = reinterpret_cast<std::byte*>(records.data());
   constexpr int64_t kSize = sizeof(Record);
@@ -98,45 +99,50 @@ void Call::share(std::vector<Record>& records, const Record& own) {
   std::rotate(records.begin(), records.end() - rank_, records.end());
 }
 
-void Call::fail_together(const std::optional<Error>& own) {
-  Complaint complaint;
+/// Every rank throws its own error, or else that of the first rank that failed.
+void Call::throw_on_all_ranks(const std::optional<Error>& own) {
+  ErrorRecord record;
   if (own) {
-    complaint.kind = static_cast<int32_t>(own->kind());
-    std::string_view(own->what()).copy(complaint.text.data(), complaint.text.size() - 1);
+    record.kind = static_cast<int32_t>(own->kind());
+    std::string_view(own->what()).copy(record.text.data(), record.text.size() - 1);
   }
-  std::vector<Complaint>& all = state_.mail->complaints;
-  share(all, complaint);
-  state_.in_step = true;
-  const auto first = std::find_if(all.begin(), all.end(), [](auto& c) { return c.kind >= 0; });
-  const auto culprit = static_cast<size_t>(own ? rank_ : first - all.begin());
-  throw Error(static_cast<Error::Kind>(all[culprit].kind),
-              concat("on rank ", culprit, ", ", all[culprit].text.data()));
+  std::vector<ErrorRecord>& all = state_.control->errors;
+  all_gather_records(all, record);
+  state_.usable = true;
+  const auto first =
+      std::find_if(all.begin(), all.end(), [](auto& error) { return error.kind >= 0; });
+  const auto failed_rank = static_cast<size_t>(own ? rank_ : first - all.begin());
+  throw Error(static_cast<Error::Kind>(all[failed_rank].kind),
+              concat("on rank ", failed_rank, ", ", all[failed_rank].text.data()));
 }
 
-void Call::settle(FunctionRef<Terms()> describe) {
-  Terms own;
+/// Gathers every rank's header. If `make_header` throws on any rank, all ranks throw.
+void Call::gather_headers(FunctionRef<CallHeader()> make_header) {
+  CallHeader own;
   std::optional<Error> error;
   try {
-    own = reporting_bad_alloc(describe);
+    own = reporting_bad_alloc(make_header);
   } catch (const Error& thrown) {
-    // Not before the call: on AArch64, g++ 12 drops that store although the call can throw.
+    // The flag cannot be set before the try block: g++ 12 for AArch64 would drop that store.
     own = {.failed = true};
     error = thrown;
   }
-  std::vector<Terms>& all = state_.mail->terms;
-  share(all, own);
-  if (std::any_of(all.begin(), all.end(), [](auto& t) { return t.failed; })) fail_together(error);
+  std::vector<CallHeader>& all = state_.control->headers;
+  all_gather_records(all, own);
+  if (std::any_of(all.begin(), all.end(), [](auto& header) { return header.failed; }))
+    throw_on_all_ranks(error);
 }
 
-std::span<const Terms> Call::agree(FunctionRef<Terms()> describe) {
-  settle(describe);
-  state_.in_step = true;
-  check_agreement(state_.mail->terms);
-  state_.in_step = false;
-  return state_.mail->terms;
+std::span<const CallHeader> Call::exchange_headers(FunctionRef<CallHeader()> make_header) {
+  gather_headers(make_header);
+  state_.usable = true;
+  check_headers_match(state_.control->headers);
+  state_.usable = false;
+  return state_.control->headers;
 }
 
-Terms Call::describe(Collective collective, const ConstMatrix& a, const ConstMatrix& b) const {
+CallHeader Call::common_header(Collective collective, const ConstMatrix& a,
+                               const ConstMatrix& b) const {
   device_.check();
   ops::check_input("a", a);
   ops::check_input("b", b);
@@ -161,16 +167,16 @@ Terms Call::describe(Collective collective, const ConstMatrix& a, const ConstMat
 }
 
 int64_t Call::chunks(int64_t rows) const {
-  // More would only fill the transport's queues.
-  constexpr int64_t kMostChunks = 1024;
+  // More chunks would only fill the transport's queues.
+  constexpr int64_t kMaxChunks = 1024;
   int64_t k = 0;
   int64_t n = 0;
-  for (const Terms& terms : state_.mail->terms) {
-    k = std::max(k, terms.k);
-    n = std::max(n, terms.n);
+  for (const CallHeader& header : state_.control->headers) {
+    k = std::max(k, header.k);
+    n = std::max(n, header.n);
   }
   const int64_t wanted = options_.chunks ? *options_.chunks : device_.chunks_for(rows, k, n);
-  return std::max<int64_t>(std::min({wanted, rows, kMostChunks}), 1);
+  return std::max<int64_t>(std::min({wanted, rows, kMaxChunks}), 1);
 }
 
 std::byte* Call::workspace(int64_t rows, int64_t cols, int64_t element_bytes) {
@@ -178,9 +184,10 @@ std::byte* Call::workspace(int64_t rows, int64_t cols, int64_t element_bytes) {
   if (__builtin_mul_overflow(rows, cols * element_bytes, &bytes)) {
     bytes = std::numeric_limits<int64_t>::max();
   }
-  const std::vector<Terms>& all = state_.mail->terms;
-  if (std::any_of(all.begin(), all.end(), [&](auto& terms) { return terms.capacity < bytes; })) {
-    settle([&, own = all[static_cast<size_t>(rank_)]] {
+  const std::vector<CallHeader>& all = state_.control->headers;
+  // An allocation can fail, so if any rank needs one, all ranks exchange the outcome.
+  if (std::any_of(all.begin(), all.end(), [&](auto& header) { return header.capacity < bytes; })) {
+    gather_headers([&, own = all[static_cast<size_t>(rank_)]] {
       device_.workspace(bytes);
       return own;
     });
@@ -191,14 +198,15 @@ std::byte* Call::workspace(int64_t rows, int64_t cols, int64_t element_bytes) {
 void Call::prepare(const ConstMatrix& b, int64_t products) {
   b_ = b;
   if (products == 1) return;
-  rounds_.keep_moving();
+  rounds_.start_progress_thread();
   timeline_.run(Activity::copy, [&] { b_ = device_.pack(b, products); });
 }
 
 void Call::multiply(const ConstMatrix& a, Range rows, const std::optional<ConstVector>& bias,
                     const Matrix& out) {
   if (out.empty()) return;
-  // A view can only enter a block of rows at its start, or stay within it.
+  // A view of blocked rows must start at a block boundary or stay within one block. So the rows
+  // before the first boundary get a product of their own.
   const int64_t head = a.blocked == Blocked::rows
                            ? smaller(round_up(rows.begin, kBlockWidth), rows.end) - rows.begin
                            : 0;
@@ -221,7 +229,7 @@ void Call::add(std::span<const ConstMatrix> parts, const Matrix& out) {
 
 void Call::finish() {
   wait(start());
-  state_.in_step = true;
+  state_.usable = true;
 }
 
 }  // namespace slantile::dist

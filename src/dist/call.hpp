@@ -1,5 +1,6 @@
-// One rank's part in one operator: its turn on the group, the agreement with the other ranks, and
-// the local work and messages that the pipelines are made of.
+// One rank's part in one call of a tensor-parallel operator. A Call locks the group, checks with
+// the other ranks that their arguments match, and then offers the local work and the messages from
+// which all_gather.cpp and reduce.cpp build their pipelines.
 #pragma once
 
 #include <mutex>
@@ -14,14 +15,15 @@
 
 namespace slantile::dist {
 
-/// Some rows of a matrix whose rows are not blocked.
+/// Returns a range of the rows of a matrix, which must not be stored in blocks of rows.
 template <class Byte>
 BasicMatrix<Byte> rows_of(const BasicMatrix<Byte>& matrix, Range rows) {
   return matrix.block(rows.begin, 0, rows.size(), matrix.cols);
 }
 
-/// A call that is left by an exception is out of step with the other ranks, and the group refuses
-/// all later ones. The errors that `agree` and `workspace` throw on every rank are not such.
+/// If an exception ends a call on one rank alone, messages may still be in flight, so the group
+/// refuses all later calls. `exchange_headers` and `workspace` throw on every rank at once, and so
+/// leave the group usable.
 class Call {
  public:
   Call(Group& group, const Options& options);
@@ -30,49 +32,49 @@ class Call {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }
 
-  /// Runs `describe`, which checks this rank's arguments, and returns every rank's terms. If
-  /// anything is wrong anywhere, all ranks throw.
-  std::span<const Terms> agree(FunctionRef<Terms()> describe);
+  /// Runs `make_header`, which checks this rank's arguments, and returns every rank's header. If
+  /// any rank's arguments are bad or do not match the others', all ranks throw.
+  std::span<const CallHeader> exchange_headers(FunctionRef<CallHeader()> make_header);
 
-  /// The checks that the operators share, and the terms that follow from them.
-  [[nodiscard]] Terms describe(Collective collective, const ConstMatrix& a,
-                               const ConstMatrix& b) const;
+  /// Runs the checks that all three operators share, and fills the header's common fields.
+  [[nodiscard]] CallHeader common_header(Collective collective, const ConstMatrix& a,
+                                         const ConstMatrix& b) const;
 
-  /// How many chunks all ranks cut `rows` into.
+  /// Returns how many chunks to cut `rows` into. Every rank gets the same answer.
   [[nodiscard]] int64_t chunks(int64_t rows) const;
 
-  /// Room for rows x cols elements of `element_bytes`. All ranks ask for the same, and all throw if
-  /// one cannot have it.
+  /// Returns message buffers for rows x cols elements. All ranks must ask for the same size, and
+  /// all throw if one cannot allocate it.
   std::byte* workspace(int64_t rows, int64_t cols, int64_t element_bytes);
 
-  /// Sets the weights for the `products` calls of `multiply` that follow.
+  /// Sets the weights for the next `products` calls of `multiply`, and packs them if that pays.
   void prepare(const ConstMatrix& b, int64_t products);
 
-  // Local work, skipped where there is nothing to write.
+  // These three run on the device, and do nothing if their output is empty.
   void multiply(const ConstMatrix& a, Range rows, const std::optional<ConstVector>& bias,
                 const Matrix& out);
   void copy(const ConstMatrix& from, const Matrix& to);
   void add(std::span<const ConstMatrix> parts, const Matrix& out);
 
-  // Messages are whole rows of contiguous matrices in the workspace.
+  // A message is whole rows of a contiguous matrix in the workspace. rounds.hpp explains tickets.
   void send(int peer, const Matrix& rows) { rounds_.send(peer, rows.data, bytes_of(rows)); }
   void receive(int peer, const Matrix& rows) { rounds_.receive(peer, rows.data, bytes_of(rows)); }
   int64_t start(int64_t after = 0) { return rounds_.start(after); }
   void wait(int64_t ticket) { rounds_.wait(ticket); }
 
-  /// Waits for what is still under way. The call has then succeeded.
+  /// Waits for all messages still in flight, and marks the group as usable again.
   void finish();
 
  private:
   static int64_t bytes_of(const Matrix& rows) { return rows.rows * rows.row_stride; }
 
   template <class Record>
-  void share(std::vector<Record>& records, const Record& own);
-  [[noreturn]] void fail_together(const std::optional<Error>& own);
-  void settle(FunctionRef<Terms()> describe);
+  void all_gather_records(std::vector<Record>& records, const Record& own);
+  [[noreturn]] void throw_on_all_ranks(const std::optional<Error>& own);
+  void gather_headers(FunctionRef<CallHeader()> make_header);
 
   Group::State& state_;
-  std::lock_guard<std::mutex> turn_;
+  std::lock_guard<std::mutex> lock_;
   const Options& options_;
   int rank_;
   int ranks_;

@@ -13,7 +13,7 @@ std::string_view name_of(Collective collective) {
 }
 
 template <class Field, class Show>
-void expect_same(std::span<const Terms> ranks, const char* what, Field Terms::*field,
+void expect_same(std::span<const CallHeader> ranks, const char* what, Field CallHeader::*field,
                  const Show& show) {
   for (size_t rank = 1; rank < ranks.size(); ++rank) {
     if (ranks[rank].*field == ranks[0].*field) continue;
@@ -23,14 +23,14 @@ void expect_same(std::span<const Terms> ranks, const char* what, Field Terms::*f
   }
 }
 
-int64_t total(std::span<const Terms> ranks, int64_t Terms::*field) {
+int64_t total(std::span<const CallHeader> ranks, int64_t CallHeader::*field) {
   int64_t sum = 0;
-  for (const Terms& terms : ranks) sum += terms.*field;
+  for (const CallHeader& header : ranks) sum += header.*field;
   return sum;
 }
 
-void check_gathered_rows(std::span<const Terms> ranks) {
-  const int64_t rows = total(ranks, &Terms::m);
+void check_gathered_rows(std::span<const CallHeader> ranks) {
+  const int64_t rows = total(ranks, &CallHeader::m);
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     if (ranks[rank].out_rows >= 0 && ranks[rank].out_rows != rows) {
       fail_value("on rank ", rank, ", out has ", ranks[rank].out_rows, " rows; expected ", rows,
@@ -41,28 +41,30 @@ void check_gathered_rows(std::span<const Terms> ranks) {
 
 }  // namespace
 
-void check_agreement(std::span<const Terms> ranks) {
+void check_headers_match(std::span<const CallHeader> ranks) {
   const auto number = [](int64_t value) { return value; };
   const auto type = [](DType dtype) { return slantile::name_of(dtype); };
-  expect_same(ranks, "the operator", &Terms::collective, [](Collective c) { return name_of(c); });
-  expect_same(ranks, "the device", &Terms::on_cpu, [](bool cpu) { return cpu ? "CPU" : "GPU"; });
-  expect_same(ranks, "the type of a", &Terms::dtype, type);
-  expect_same(ranks, "chunks", &Terms::chunks,
+  expect_same(ranks, "the operator", &CallHeader::collective,
+              [](Collective c) { return name_of(c); });
+  expect_same(ranks, "the device", &CallHeader::on_cpu,
+              [](bool cpu) { return cpu ? "CPU" : "GPU"; });
+  expect_same(ranks, "the type of a", &CallHeader::dtype, type);
+  expect_same(ranks, "chunks", &CallHeader::chunks,
               [](int64_t chunks) { return chunks == 0 ? "the default" : concat(chunks); });
 
   const Collective collective = ranks.front().collective;
   if (collective == Collective::all_gather) {
-    expect_same(ranks, "K, the columns of a", &Terms::k, number);
+    expect_same(ranks, "K, the columns of a", &CallHeader::k, number);
     return check_gathered_rows(ranks);
   }
-  expect_same(ranks, "M, the rows of a", &Terms::m, number);
-  expect_same(ranks, "N, the columns of b", &Terms::n, number);
-  expect_same(ranks, "wire_dtype", &Terms::wire_dtype, type);
-  expect_same(ranks, "bias, which is added once and must be passed by all", &Terms::has_bias,
+  expect_same(ranks, "M, the rows of a", &CallHeader::m, number);
+  expect_same(ranks, "N, the columns of b", &CallHeader::n, number);
+  expect_same(ranks, "wire_dtype", &CallHeader::wire_dtype, type);
+  expect_same(ranks, "bias, which is added once and must be passed by all", &CallHeader::has_bias,
               [](bool given) { return given ? "given" : "none"; });
   if (collective == Collective::all_reduce) {
-    expect_same(ranks, "the type of out", &Terms::out_dtype, type);
-  } else if (const int64_t rows = total(ranks, &Terms::out_rows); rows != ranks.front().m) {
+    expect_same(ranks, "the type of out", &CallHeader::out_dtype, type);
+  } else if (const int64_t rows = total(ranks, &CallHeader::out_rows); rows != ranks.front().m) {
     fail_value("the ranks' blocks have ", rows, " rows in all; expected M = ", ranks.front().m);
   }
 }

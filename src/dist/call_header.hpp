@@ -10,14 +10,14 @@ namespace slantile::dist {
 
 enum class Collective : uint8_t { all_gather, reduce_scatter, all_reduce };
 
-/// What one rank tells all others about its call before any data moves. It travels as bytes.
-struct Terms {
-  int64_t m = 0;  ///< of this rank's own `a` and `b`, as are `k` and `n`
+/// Each rank sends this description of its call to all others, as raw bytes, before any data moves.
+struct CallHeader {
+  int64_t m = 0;  ///< this rank's `a` is m x k, and its `b` is k x n
   int64_t k = 0;
   int64_t n = 0;
-  int64_t out_rows = -1;  ///< -1 if `out` is yet to be made
-  int64_t chunks = 0;     ///< 0 if left to the library
-  int64_t capacity = 0;   ///< of the workspace, so that all know when one has to grow it
+  int64_t out_rows = -1;  ///< -1 if `out` is not allocated yet
+  int64_t chunks = 0;     ///< 0 if the library chooses
+  int64_t capacity = 0;   ///< bytes of workspace; all ranks must know if one has to allocate
   Collective collective = Collective::all_gather;
   DType dtype = DType::f32;
   DType out_dtype = DType::f32;
@@ -25,10 +25,10 @@ struct Terms {
   bool has_bias = false;
   bool on_cpu = true;
   bool failed = false;
-  bool unused = false;  ///< leaves no padding to be sent uninitialised
+  bool padding = false;  ///< explicit, so that no uninitialised byte is sent
 };
 
-/// Throws, with the same words on every rank, if these calls do not fit together.
-void check_agreement(std::span<const Terms> ranks);
+/// Throws the same error on every rank if the ranks' calls do not match.
+void check_headers_match(std::span<const CallHeader> ranks);
 
 }  // namespace slantile::dist

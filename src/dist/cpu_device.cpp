@@ -6,7 +6,7 @@
 
 #include "base/math.hpp"
 #include "cpu/context.hpp"
-#include "dist/abandon.hpp"
+#include "dist/leak.hpp"
 #include "ops/checks/views.hpp"
 #include "ops/planning.hpp"
 #include "slantile/matmul.hpp"
@@ -15,7 +15,7 @@
 namespace slantile::dist {
 namespace {
 
-/// Copies and sums take a further thread for each this many elements.
+/// A copy or a sum uses one thread for every this many elements.
 constexpr int64_t kElementsPerThread = int64_t{1} << 16;
 
 int64_t threads_for(const cpu::Context& context, const Matrix& out) {
@@ -87,17 +87,17 @@ bool has_plain_rows(const ConstMatrix& matrix) {
 void CpuDevice::check() const { cpu::default_context(); }
 
 int64_t CpuDevice::chunks_for(int64_t m, int64_t k, int64_t n) const {
-  // Each product widens all of `b` again, in the time of 2 more rows if it is packed and 8 if not.
-  // Packing takes that of 30, so it pays for a tall product only.
+  // Every chunk's product converts all of `b` again. That costs as much as 2 more rows if `b` was
+  // copied into blocks first, and 8 if not. The copy costs 30 rows, so only tall products repay it.
   const int64_t chunk_rows = m >= 1536 ? 128 : 384;
-  // Multiply-adds that dwarf the cost of starting a message.
-  constexpr double kLeastWork = 0x1p27;
-  constexpr double kMostChunks = 32;
+  // A chunk needs this many multiply-adds to dwarf the cost of starting a message.
+  constexpr double kMinWork = 0x1p27;
+  constexpr double kMaxChunks = 32;
   const double work = static_cast<double>(m) * static_cast<double>(k) * static_cast<double>(n);
-  return smaller(m / chunk_rows, static_cast<int64_t>(std::min(work / kLeastWork, kMostChunks)));
+  return smaller(m / chunk_rows, static_cast<int64_t>(std::min(work / kMinWork, kMaxChunks)));
 }
 
-std::byte* CpuDevice::Kept::at_least(int64_t bytes) {
+std::byte* CpuDevice::ReusedBuffer::at_least(int64_t bytes) {
   if (bytes > size) {
     *this = {};
     *this = {allocate(bytes), bytes};
@@ -108,14 +108,14 @@ std::byte* CpuDevice::Kept::at_least(int64_t bytes) {
 std::byte* CpuDevice::workspace(int64_t bytes) { return workspace_.at_least(bytes); }
 
 void CpuDevice::abandon_workspace() noexcept {
-  abandon(workspace_.memory);
+  leak(workspace_.memory);
   workspace_.size = 0;
 }
 
 ConstMatrix CpuDevice::pack(const ConstMatrix& b, int64_t products) {
   const Layout layout = ops::layout_of(b);
-  const int64_t fewest_that_pay = layout == Layout::strided ? 3 : 7;
-  if (products < fewest_that_pay || b.blocked != Blocked::none || b.empty()) return b;
+  const int64_t min_products = layout == Layout::strided ? 3 : 7;
+  if (products < min_products || b.blocked != Blocked::none || b.empty()) return b;
   try {
     std::byte* room = packed_.at_least(nz_bytes(b.dtype, b.rows, b.cols));
     return to_nz(b, room);

@@ -5,6 +5,7 @@
 
 namespace slantile::dist {
 
+/// Does the local work of the tensor-parallel operators on the CPU.
 class CpuDevice final : public Device {
  public:
   void check() const override;
@@ -22,16 +23,17 @@ class CpuDevice final : public Device {
            const Matrix& out) override;
 
  private:
-  /// Kept between calls, since touching new memory costs as much as filling it.
-  struct Kept {
+  /// This memory is reused across calls, because the page faults of new memory cost as much as
+  /// filling it.
+  struct ReusedBuffer {
     std::byte* at_least(int64_t bytes);
 
     Buffer memory;
     int64_t size = 0;
   };
 
-  Kept workspace_;
-  Kept packed_;
+  ReusedBuffer workspace_;
+  ReusedBuffer packed_;
 };
 
 }  // namespace slantile::dist

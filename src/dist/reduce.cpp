@@ -1,6 +1,6 @@
-// The reductions. Each row has an owner, which is sent every rank's product for that row and adds
-// them in rank order. A ring that added on the way would move the same bytes, but in an order that
-// differs from row to row.
+// matmul_reduce_scatter and matmul_all_reduce. Each output row has an owning rank, which receives
+// every rank's partial product for that row and adds them in rank order. A ring reduction would
+// move as many bytes, but its order of summation would differ from row to row.
 #include <algorithm>
 
 #include "dist/call.hpp"
@@ -17,20 +17,21 @@ struct Reduction {
   const Matrix& out;
   const ReduceOptions& options;
 
-  [[nodiscard]] Terms describe(const Call& call, Collective collective, int64_t out_rows) const {
-    Terms terms = call.describe(collective, a, b);
+  [[nodiscard]] CallHeader make_header(const Call& call, Collective collective,
+                                       int64_t out_rows) const {
+    CallHeader header = call.common_header(collective, a, b);
     ops::check_operand_type("wire_dtype", options.wire_dtype);
     ops::check_output("out", out);
     ops::check_product_shapes({.rows = out_rows, .cols = a.cols}, b, out);
     const ConstMatrix bias = ops::as_row(options.common.bias.value_or(ConstVector{}));
     ops::check_no_overlap(out, {{"a", a}, {"b", b}, {"bias", bias}});
-    terms.out_rows = out_rows;
-    terms.out_dtype = out.dtype;
-    terms.wire_dtype = options.wire_dtype;
-    return terms;
+    header.out_rows = out_rows;
+    header.out_dtype = out.dtype;
+    header.wire_dtype = options.wire_dtype;
+    return header;
   }
 
-  /// One rank, or no output: nothing travels.
+  /// With one rank or an empty output, no message is needed.
   [[nodiscard]] bool is_local(const Call& call) const {
     return call.ranks() == 1 || a.rows == 0 || b.cols == 0;
   }
@@ -45,11 +46,11 @@ struct Reduction {
   }
 };
 
-/// Every rank's product for the rows that this rank owns.
-class Summands {
+/// Locates every rank's partial product for the rows that this rank owns.
+class PartialProducts {
  public:
-  /// The other ranks' go to `inbox`, one after another.
-  Summands(const Call& call, const Matrix& own, std::byte* inbox)
+  /// The other ranks' partial products are received into `inbox`, one after another.
+  PartialProducts(const Call& call, const Matrix& own, std::byte* inbox)
       : rank_(call.rank()), ranks_(call.ranks()), own_(own), inbox_(inbox) {}
 
   [[nodiscard]] Matrix from(int rank) const {
@@ -72,10 +73,11 @@ class Summands {
   std::byte* inbox_;
 };
 
-/// The other ranks' rows come first, from the next rank on, and travel during the later products.
-void reduce_scatter(Call& call, const Reduction& job, std::span<const Terms> terms) {
+/// A rank multiplies the rows that others own first, starting with the next rank's, and its own
+/// last. So each piece is sent while the later ones are being multiplied.
+void reduce_scatter(Call& call, const Reduction& job, std::span<const CallHeader> headers) {
   std::vector<int64_t> blocks;
-  for (const Terms& each : terms) blocks.push_back(each.out_rows);
+  for (const CallHeader& each : headers) blocks.push_back(each.out_rows);
   const int rank = call.rank();
   const int64_t rows = job.a.rows;
   const BlockChunks chunks(blocks, call.chunks(rows));
@@ -89,7 +91,7 @@ void reduce_scatter(Call& call, const Reduction& job, std::span<const Terms> ter
   std::byte* space = call.workspace(rows + (call.ranks() - 1) * chunks.largest_block(), job.b.cols,
                                     size_of(job.options.wire_dtype));
   const Matrix product = job.on_wire(space, rows);
-  const Summands summands(call, rows_of(product, own), space + rows * product.row_stride);
+  const PartialProducts partials(call, rows_of(product, own), space + rows * product.row_stride);
 
   std::vector<Range> pieces = chunks.remote_pieces(rank);
   const int64_t rounds = std::ssize(pieces);
@@ -103,19 +105,20 @@ void reduce_scatter(Call& call, const Reduction& job, std::span<const Terms> ter
     for (int64_t round = std::ssize(tickets); round < smaller(step.pieces_done, rounds); ++round) {
       const int64_t distance = 1 + round / per_block;
       const int source = chunks.ring(rank - distance);
-      call.receive(source, rows_of(summands.from(source), own_piece(round % per_block)));
+      call.receive(source, rows_of(partials.from(source), own_piece(round % per_block)));
       call.send(chunks.ring(rank + distance), rows_of(product, pieces[static_cast<size_t>(round)]));
       tickets.push_back(call.start());
     }
   }
   for (int64_t index = 0; index < per_block; ++index) {
     call.wait(tickets[static_cast<size_t>(rounds - per_block + index)]);
-    call.add(summands.in_rank_order(own_piece(index)), rows_of(job.out, own_piece(index)));
+    call.add(partials.in_rank_order(own_piece(index)), rows_of(job.out, own_piece(index)));
   }
 }
 
-/// Each chunk is multiplied, scattered among its owners, added, and gathered again. A chunk's
-/// scatter travels during the next products, and its gather during those after.
+/// Each chunk of rows is multiplied, scattered among its owners, added, and gathered again. A
+/// chunk's scatter overlaps the products of the next chunks, and its gather overlaps those after
+/// them.
 class AllReduce {
  public:
   AllReduce(Call& call, const Reduction& job)
@@ -126,9 +129,10 @@ class AllReduce {
     const int64_t wire_bytes = size_of(job.options.wire_dtype);
     const double to_all = static_cast<double>(peers * wire_bytes) *
                           static_cast<double>(job.out.rows) * static_cast<double>(job.out.cols);
-    all_own_all_ = chunks_.size() == 1 && to_all <= kSmallBytes;
+    single_round_ = chunks_.size() == 1 && to_all <= kSmallBytes;
 
-    // A slot holds a chunk's product, which its result later replaces, and then the summands.
+    // The workspace is a ring of slots. A slot holds a chunk's partial product, which the chunk's
+    // result later overwrites, followed by the partial products received from the other ranks.
     const int64_t tallest = chunks_.front().size();
     const int64_t element_bytes = std::max(wire_bytes, size_of(job.out.dtype));
     const int64_t slot_rows = tallest + peers * owned(0, 0).size();
@@ -143,28 +147,29 @@ class AllReduce {
     call_.prepare(job_.b, count);
     int64_t added = 0;
     for (int64_t chunk = 0; chunk < count; ++chunk) {
-      if (chunk >= slots_) deliver(chunk - slots_);
+      if (chunk >= slots_) copy_to_output(chunk - slots_);
       multiply_and_scatter(chunk);
-      // The lag is made up over the last chunks, so that few gathers are left for the end.
+      // The lag shrinks over the last chunks, so that few gathers remain after the last product.
       const int64_t lag = std::clamp<int64_t>((count - chunk) / 2, 1, lag_);
       while (added <= chunk - lag) add_and_gather(added++);
     }
     add_and_gather(added);
     for (int64_t chunk = std::max<int64_t>(count - slots_, 0); chunk < count; ++chunk) {
-      deliver(chunk);
+      copy_to_output(chunk);
     }
   }
 
  private:
-  /// Up to this, a second round costs more than sending everything to everyone.
+  /// Up to this many bytes, every rank receives all partial products and adds them itself. That
+  /// costs less than the latency of a second round.
   static constexpr double kSmallBytes = 256 * 1024;
 
   [[nodiscard]] Range rows(int64_t chunk) const { return chunks_[static_cast<size_t>(chunk)]; }
 
-  /// Counted from the chunk's first row.
+  /// Returns the rows that `rank` adds, counted from the chunk's first row.
   [[nodiscard]] Range owned(int64_t chunk, int rank) const {
     const Range all{0, rows(chunk).size()};
-    return all_own_all_ ? all : split(all, rank, call_.ranks());
+    return single_round_ ? all : split(all, rank, call_.ranks());
   }
 
   [[nodiscard]] std::byte* slot(int64_t chunk) const {
@@ -176,7 +181,7 @@ class AllReduce {
   [[nodiscard]] Matrix result(int64_t chunk) const {
     return Matrix::row_major(slot(chunk), job_.out.dtype, rows(chunk).size(), job_.out.cols);
   }
-  [[nodiscard]] Summands summands(int64_t chunk) const {
+  [[nodiscard]] PartialProducts partials(int64_t chunk) const {
     return {call_, rows_of(product(chunk), owned(chunk, call_.rank())),
             slot(chunk) + inbox_offset_};
   }
@@ -196,7 +201,7 @@ class AllReduce {
 
   void multiply_and_scatter(int64_t chunk) {
     call_.multiply(job_.a, rows(chunk), std::nullopt, product(chunk));
-    ticket(chunk) = exchange([&](int peer) { return summands(chunk).from(peer); },
+    ticket(chunk) = exchange([&](int peer) { return partials(chunk).from(peer); },
                              [&](int peer) { return rows_of(product(chunk), owned(chunk, peer)); });
   }
 
@@ -204,15 +209,15 @@ class AllReduce {
     const Range own = owned(chunk, call_.rank());
     const Matrix sum = rows_of(rows_of(job_.out, rows(chunk)), own);
     call_.wait(ticket(chunk));
-    call_.add(summands(chunk).in_rank_order({0, own.size()}), sum);
-    if (all_own_all_) return;
+    call_.add(partials(chunk).in_rank_order({0, own.size()}), sum);
+    if (single_round_) return;
     call_.copy(sum, rows_of(result(chunk), own));
     ticket(chunk) = exchange([&](int peer) { return rows_of(result(chunk), owned(chunk, peer)); },
                              [&](int /*peer*/) { return rows_of(result(chunk), own); });
   }
 
-  void deliver(int64_t chunk) {
-    if (all_own_all_) return;
+  void copy_to_output(int64_t chunk) {
+    if (single_round_) return;
     const Range own = owned(chunk, call_.rank());
     const Matrix out = rows_of(job_.out, rows(chunk));
     call_.wait(ticket(chunk));
@@ -224,12 +229,13 @@ class AllReduce {
   Call& call_;
   const Reduction& job_;
   std::vector<Range> chunks_;
-  /// Products between a chunk's scatter and its sum. With one short one, a rank's every hiccup
-  /// would stall the others.
+  /// This many products run between a chunk's scatter and its sum. Short products need several, or
+  /// any brief delay on one rank would stall the others.
   int64_t lag_ = chunks_.size() >= 16 ? 3 : 1;
-  /// Enough that a slot's gather precedes a round that has been waited for anyway.
+  /// With this many slots, reusing one never waits: its gather started before a round that is
+  /// already complete.
   int64_t slots_ = 2 * lag_ + 2;
-  bool all_own_all_ = false;
+  bool single_round_ = false;
   std::byte* space_ = nullptr;
   int64_t inbox_offset_ = 0;
   int64_t slot_bytes_ = 0;
@@ -244,11 +250,11 @@ void matmul_reduce_scatter(const ConstMatrix& a, const ConstMatrix& b, const Mat
   reporting_bad_alloc([&] {
     const Reduction job{a, b, out, options};
     Call call(group, options.common);
-    const std::span<const Terms> terms = call.agree([&] {
-      return job.describe(call, Collective::reduce_scatter,
-                          rows.value_or(block_rows(a.rows, call.rank(), call.ranks())));
+    const std::span<const CallHeader> headers = call.exchange_headers([&] {
+      return job.make_header(call, Collective::reduce_scatter,
+                             rows.value_or(block_rows(a.rows, call.rank(), call.ranks())));
     });
-    job.is_local(call) ? job.run_locally(call) : reduce_scatter(call, job, terms);
+    job.is_local(call) ? job.run_locally(call) : reduce_scatter(call, job, headers);
     call.finish();
   });
 }
@@ -258,7 +264,7 @@ void matmul_all_reduce(const ConstMatrix& a, const ConstMatrix& b, const Matrix&
   reporting_bad_alloc([&] {
     const Reduction job{a, b, out, options};
     Call call(group, options.common);
-    call.agree([&] { return job.describe(call, Collective::all_reduce, a.rows); });
+    call.exchange_headers([&] { return job.make_header(call, Collective::all_reduce, a.rows); });
     job.is_local(call) ? job.run_locally(call) : AllReduce(call, job).run();
     call.finish();
   });

@@ -12,15 +12,16 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// The helper may share a core with the product. Socket buffers cover the time between its visits.
+// The progress thread may share a core with the product, so it polls seldom. Socket buffers keep
+// the link busy between polls.
 constexpr auto kPollInterval = 1ms;
-/// One call may move just one fragment of a message.
+/// One call into the transport may move only one fragment of a message, so a poll makes several.
 constexpr int kCallsPerPoll = 4;
 
 // A wait spins at first, then lets other processes run, and at last sleeps.
 constexpr double kSpinSeconds = 200e-6;
 constexpr double kYieldSeconds = 2e-3;
-constexpr auto kNap = 50us;
+constexpr auto kSleepInterval = 50us;
 
 std::string peers_of(std::span<const Message> receives, std::span<const Message> sends) {
   std::set<int> peers;
@@ -34,13 +35,13 @@ std::string peers_of(std::span<const Message> receives, std::span<const Message>
 }  // namespace
 
 Rounds::~Rounds() {
-  if (!helper_.joinable()) return;
+  if (!progress_thread_.joinable()) return;
   {
     const Lock lock(mutex_);
     stopping_ = true;
   }
   changed_.notify_all();
-  helper_.join();
+  progress_thread_.join();
 }
 
 void Rounds::add(std::vector<Message>& messages, Message message) const {
@@ -56,14 +57,14 @@ int64_t Rounds::start(int64_t after) {
   if (next_.receives.empty() && next_.sends.empty()) return started();
   next_.after = communicator_.progress() == Progress::polled ? after : 0;
   unfinished_.push_back(std::exchange(next_, {}));
-  hand_over();
+  submit_ready_rounds();
   changed_.notify_all();
   return started();
 }
 
-void Rounds::hand_over() {
-  for (; handed_over_ < started(); ++handed_over_) {
-    Round& round = unfinished_[static_cast<size_t>(handed_over_ - finished_)];
+void Rounds::submit_ready_rounds() {
+  for (; submitted_ < started(); ++submitted_) {
+    Round& round = unfinished_[static_cast<size_t>(submitted_ - finished_)];
     if (round.after > finished_) return;
     if (timeline_.is_traced()) round.begin = timeline_.now();
     communicator_.start(round.receives, round.sends);
@@ -71,23 +72,24 @@ void Rounds::hand_over() {
 }
 
 void Rounds::wait(int64_t ticket) {
-  const bool helper_waits = helper_.joinable() && communicator_.progress() == Progress::own;
+  const bool thread_waits =
+      progress_thread_.joinable() && communicator_.progress() == Progress::own;
   timeline_.run(Activity::wait, [&] {
     Lock lock(mutex_);
-    if (helper_waits) changed_.wait(lock, [&] { return finished_ >= ticket || failure_; });
+    if (thread_waits) changed_.wait(lock, [&] { return finished_ >= ticket || failure_; });
     if (failure_) std::rethrow_exception(failure_);
     while (finished_ < ticket) finish_oldest(lock);
   });
 }
 
-void Rounds::keep_moving() {
-  // A transport that moves by itself is watched only to learn when each transfer ends.
+void Rounds::start_progress_thread() {
+  // A transport that makes its own progress needs the thread only to time transfers for a trace.
   const Progress progress = communicator_.progress();
   if (progress == Progress::caller || (progress == Progress::own && !timeline_.is_traced())) return;
   try {
-    helper_ = std::thread([this] { help(); });
+    progress_thread_ = std::thread([this] { run_progress_thread(); });
   } catch (const std::system_error&) {
-    // Without it the result is the same, only later.
+    // Without the thread, the call loses its overlap but still gives the same result.
   }
 }
 
@@ -95,7 +97,7 @@ void Rounds::retire_oldest() {
   timeline_.record(Activity::transfer, unfinished_.front().begin);
   unfinished_.pop_front();
   ++finished_;
-  hand_over();
+  submit_ready_rounds();
 }
 
 void Rounds::finish_oldest(Lock& lock) {
@@ -107,7 +109,7 @@ void Rounds::finish_oldest(Lock& lock) {
     if (may_block) lock.lock();
     if (done) return retire_oldest();
     if (waited > kYieldSeconds) {
-      std::this_thread::sleep_for(kNap);
+      std::this_thread::sleep_for(kSleepInterval);
     } else if (waited > kSpinSeconds) {
       std::this_thread::yield();
     }
@@ -128,7 +130,7 @@ void Rounds::poll(Lock& lock) {
   changed_.wait_for(lock, kPollInterval, [&] { return stopping_; });
 }
 
-void Rounds::help() {
+void Rounds::run_progress_thread() {
   Lock lock(mutex_);
   try {
     while (!stopping_) {

@@ -1,5 +1,7 @@
-// The rounds of messages of one call: started in order, waited for with a deadline, and kept moving
-// by a helper thread where the transport would otherwise stand still during a product.
+// The message queue of one call. A round is a set of sends and receives that start together. Rounds
+// start and complete in order, and a ticket is the number of rounds started so far. Transports such
+// as MPI move data only while they are being called, so a progress thread polls them while the
+// caller multiplies.
 #pragma once
 
 #include <condition_variable>
@@ -28,15 +30,15 @@ class Rounds {
     add(next_.receives, {peer, data, bytes});
   }
 
-  /// Starts the next round, and returns a ticket for it and all before it. A polled transport is
-  /// handed it only once the round of ticket `after` is complete.
+  /// Starts the next round, and returns a ticket that covers it and all earlier rounds. A polled
+  /// transport receives the round only after ticket `after` is complete.
   int64_t start(int64_t after = 0);
 
   /// Throws CommunicationError if a round takes longer than the timeout.
   void wait(int64_t ticket);
 
-  /// From now on rounds make progress while the caller is busy.
-  void keep_moving();
+  /// Starts the progress thread, if the transport needs one and allows it.
+  void start_progress_thread();
 
  private:
   struct Round {
@@ -50,22 +52,22 @@ class Rounds {
   void add(std::vector<Message>& messages, Message message) const;
   [[nodiscard]] bool pending() const { return !unfinished_.empty(); }
   [[nodiscard]] int64_t started() const { return finished_ + std::ssize(unfinished_); }
-  void hand_over();
+  void submit_ready_rounds();
   void retire_oldest();
   void finish_oldest(Lock& lock);
   void poll(Lock& lock);
-  void help();
+  void run_progress_thread();
 
   Communicator& communicator_;
   Timeline& timeline_;
   double timeout_;
   Round next_;
-  std::thread helper_;
+  std::thread progress_thread_;
 
-  std::mutex mutex_;  ///< guards the rest, and a polled communicator
+  std::mutex mutex_;  ///< guards the members below, and calls of a polled communicator
   std::condition_variable changed_;
   std::deque<Round> unfinished_;
-  int64_t handed_over_ = 0;
+  int64_t submitted_ = 0;
   int64_t finished_ = 0;
   bool stopping_ = false;
   std::exception_ptr failure_;

@@ -8,7 +8,8 @@
 
 namespace slantile::dist {
 
-/// The clock of one call, and its trace if the caller wants one. Any thread may record.
+/// Keeps the time since a call began, and records its trace if the caller wants one. Any thread may
+/// record.
 class Timeline {
  public:
   explicit Timeline(std::vector<Event>* trace) : trace_(trace) {}
@@ -19,7 +20,7 @@ class Timeline {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - origin_).count();
   }
 
-  /// Something that began at `begin` has just ended.
+  /// Records an activity that lasted from `begin` until now.
   void record(Activity activity, double begin) {
     if (!is_traced()) return;
     const std::lock_guard lock(mutex_);

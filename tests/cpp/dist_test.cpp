@@ -1,4 +1,5 @@
-// The pipelines, with threads for ranks. Real transports are tested from Python.
+// The tensor-parallel operators, with one thread as each rank. The Python tests cover real
+// transports.
 #include <atomic>
 #include <thread>
 
@@ -75,7 +76,7 @@ TEST(TensorParallel, ReductionsAddInRankOrder) {
     const dist::ReduceOptions shared{random_options(random), random.pick(kFloatTypes)};
     const DType dtype = random.pick(kFloatTypes);
     const DType out_type = random.pick(kFloatTypes);
-    const bool wide = random.one_in(12);  // several tiles of the sum, and two rounds in one chunk
+    const bool wide = random.one_in(12);  // needs several tiles to add, and two rounds
     const int64_t m = wide ? 33 : random_size(random, 70);
     const int64_t n = wide ? 2100 : random_size(random, 40);
     const Input bias(random_values(random, dtype, 1, n), dtype);
@@ -123,7 +124,7 @@ TEST(TensorParallel, ReductionsAddInRankOrder) {
   });
 }
 
-TEST(TensorParallel, EveryRankHearsOfAMistakeAndTheGroupGoesOn) {
+TEST(TensorParallel, OneRanksErrorReachesAllAndTheGroupStaysUsable) {
   World{.ranks = 3}.run([](Group& group, size_t rank) {
     const Input a(Values(6, 4, 1), DType::bf16);
     const Input b(Values(4, 5, 1), DType::bf16);
@@ -175,7 +176,7 @@ TEST(TensorParallel, AMissingRankEndsInATimeout) {
   });
 }
 
-TEST(TensorParallel, NoHelperCallsATransportThatForbidsIt) {
+TEST(TensorParallel, NoProgressThreadCallsATransportThatForbidsIt) {
   const auto body = [](Group& group, size_t /*rank*/) {
     const Input a(Values(64, 64, 1), DType::f32);
     const Output out(64, 64);

@@ -10,7 +10,7 @@ namespace {
 /// The arguments are all drawn before the memory is recorded.
 template <class... Parameters, class... Values>
 void call(Arguments& draw, slantile_status (*function)(Parameters...), Values... values) {
-  if (draw.endless && !draw.dry) return;
+  if (draw.has_huge_empty_view && !draw.dry) return;
   const auto before = draw.buffers();
   slantile_fail(SLANTILE_OK, "");
   const slantile_status status = function(values...);
@@ -63,7 +63,7 @@ void products(Arguments& d, const Shape& s) {
 }
 
 void dot(Arguments& d, const Shape& s) {
-  const std::array increments{d.spoil(d.pick(-3, 3)), d.spoil(d.pick(-3, 3))};
+  const std::array increments{d.maybe_corrupt(d.pick(-3, 3)), d.maybe_corrupt(d.pick(-3, 3))};
   const auto vector = [&](int64_t increment) {
     const auto size = static_cast<double>(slantile_contiguous(nullptr, s.type, 1).stride);
     const double n = std::max(static_cast<double>(s.k), 1.0);
@@ -157,12 +157,13 @@ void tuning(Arguments& d, const Shape& s) {
   if (d.rarely()) call(d, slantile_tune, nullptr, problem, stop, nullptr, nullptr);
 }
 
-/// On one rank, whose transport therefore has nothing to move.
+/// The group has one rank, so its transport has nothing to move.
 void collectives(Arguments& d, const Shape& s) {
-  slantile_transport transport{.rank = d.choice(0, 0),
-                               .size = static_cast<int>(std::min<int64_t>(d.spoil(1) % 9, 1)),
-                               .progress = d.choice(0, 2),
-                               .largest_message = d.spoil(0)};
+  slantile_transport transport{
+      .rank = d.choice(0, 0),
+      .size = static_cast<int>(std::min<int64_t>(d.maybe_corrupt(1) % 9, 1)),
+      .progress = d.choice(0, 2),
+      .largest_message = d.maybe_corrupt(0)};
   transport.start = [](auto... /*round*/) -> const char* { return "a lone rank has no peer"; };
   transport.finish = [](auto... /*wait*/) -> const char* { return "a lone rank has no peer"; };
   slantile_group* group = nullptr;

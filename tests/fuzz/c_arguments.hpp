@@ -1,8 +1,8 @@
-// Draws arguments for the C ABI: mostly sound ones, with any field now and then spoilt.
+// Draws arguments for the C ABI: mostly valid ones, with an occasional corrupt field.
 //
-// No library can tell that a view claims more memory than it has. So each gets a buffer of exactly
-// its extent, unless it is too large for that; it then gets a null pointer or, if it must be
-// refused anyway or the call is a dry run, an address that faults.
+// No library can tell that a view claims more memory than it has, so each view gets a buffer of
+// exactly its extent. A view that is too large for that gets a null pointer. If the library must
+// refuse it anyway, or the call is a dry run, it gets an address that faults instead.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +21,7 @@ class Arguments {
  public:
   Arguments(const uint8_t* data, size_t size) : input_(data, size) {}
 
-  /// For a call that is sure to be refused by its last check, so that all the others run.
+  /// A dry run is a call that its last check is sure to refuse, after all other checks have run.
   bool dry = false;
 
   int pick(int first, int last) { return input_.ConsumeIntegralInRange(first, last); }
@@ -33,9 +33,9 @@ class Arguments {
     const uint64_t near = (uint64_t{1} << pick(0, 63)) + static_cast<uint64_t>(pick(-1, 1));
     return static_cast<int64_t>(coin() ? 0 - near : near);
   }
-  int64_t spoil(int64_t value) { return rarely() ? extreme() : value; }
-  int choice(int first, int last) { return static_cast<int>(spoil(pick(first, last))); }
-  int64_t size(int most = 40) { return spoil(pick(0, most)); }
+  int64_t maybe_corrupt(int64_t value) { return rarely() ? extreme() : value; }
+  int choice(int first, int last) { return static_cast<int>(maybe_corrupt(pick(first, last))); }
+  int64_t size(int most = 40) { return maybe_corrupt(pick(0, most)); }
   float real(float usual) {
     return rarely() ? std::bit_cast<float>(input_.ConsumeIntegral<uint32_t>()) : usual;
   }
@@ -84,7 +84,7 @@ class Arguments {
     side(view.cols, view.col_stride, view.blocked == SLANTILE_BLOCKED_COLS);
     axis(static_cast<double>(count), stride);
     const bool empty = view.rows <= 0 || view.cols <= 0 || count <= 0;
-    if (empty && elements > kMostBytes) endless = true;
+    if (empty && elements > kMostBytes) has_huge_empty_view = true;
     view.data = empty ? bytes(0) : memory(low, high, elements);
     return view;
   }
@@ -130,10 +130,10 @@ class Arguments {
   }
 
   slantile_batch batch(int64_t count, int dtype, int64_t rows, int64_t cols) {
-    slantile_batch batch{layout(dtype, rows, cols), spoil(count)};
+    slantile_batch batch{layout(dtype, rows, cols), maybe_corrupt(count)};
     const int kind = batch.count >= 0 && batch.count <= 8 ? pick(0, 2) : 0;
     if (kind == 0) {
-      batch.stride = spoil(coin() ? pick(-64, 64) : (coin() ? -9217 : 9216));
+      batch.stride = maybe_corrupt(coin() ? pick(-64, 64) : (coin() ? -9217 : 9216));
       batch.first = backed(batch.first, batch.count, batch.stride);
       return batch;
     }
@@ -153,13 +153,13 @@ class Arguments {
     for (slantile_matrix* array : {&q.codes, &q.scales}) {
       *array = coin() ? matrix(array->dtype, array->rows, array->cols) : backed(*array);
     }
-    q.cols = spoil(q.cols);
+    q.cols = maybe_corrupt(q.cols);
     return q;
   }
 
   const slantile_plan* plan() {
     if (!dry && !coin()) return nullptr;
-    const auto field = [&](int unit) { return spoil(int64_t{unit} * pick(1, 8)); };
+    const auto field = [&](int unit) { return maybe_corrupt(int64_t{unit} * pick(1, 8)); };
     plan_ = {choice(0, 1), field(1),     field(16), field(1),          field(16),
              field(256),   choice(0, 2), field(1),  dry ? 0 : field(1)};
     return &plan_;
@@ -167,8 +167,9 @@ class Arguments {
 
   [[nodiscard]] const std::deque<std::vector<char>>& buffers() const { return buffers_; }
 
-  /// An empty view has a vast side. That is legal, but a walk along it would not end in time.
-  bool endless = false;
+  /// This is set if an empty view has a huge dimension. That is legal, but a loop over that
+  /// dimension would time out.
+  bool has_huge_empty_view = false;
 
  private:
   static constexpr double kMostBytes = 1 << 17;

@@ -29,7 +29,7 @@ def require(*tools):
 
 
 def run(*command, cwd=None, stdin=subprocess.DEVNULL, check=True, **settings):
-    """At the deadline, the command's children are ended too."""
+    """Runs a command. If it times out, its child processes are ended too."""
     with subprocess.Popen(
         list(map(str, command)),
         cwd=cwd,

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Usage: check.sh PROGRAM, for many_callers built by clang with -fsanitize=thread.
 #
-# LLVM's OpenMP loads Archer, which tells the sanitizer where workers start and join. The only thing
-# left unwatched is libomp's own use of libc, which it orders in ways that the sanitizer cannot see.
+# LLVM's OpenMP loads Archer, which tells the sanitizer where workers start and join. libomp.supp hides
+# only libomp's own calls of libc, which it synchronises in ways that the sanitizer cannot see.
 set -euo pipefail
 
 export ARCHER_OPTIONS=verbose=1

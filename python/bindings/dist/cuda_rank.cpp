@@ -12,20 +12,20 @@ class CudaRank final : public dist::Device {
   CudaRank(nb::object workspace, const cuda::Stream& stream)
       : workspace_(std::move(workspace)), stream_(stream) {}
 
-  /// Also the first moment at which this call has the group to itself.
+  /// The group is locked by the time this runs, so the call can also claim the group's workspace.
   void check() const override {
     cuda::plan(stream_, {});
     call("begin", stream_.device);
   }
 
-  /// A chunk has to fill a large GPU several times over, and outlast the start of a round.
+  /// A chunk must fill a large GPU several times over, and take longer than starting its messages.
   [[nodiscard]] int64_t chunks_for(int64_t m, int64_t k, int64_t n) const override {
     constexpr double kChunkRows = 512;
-    constexpr double kLeastWork = 0x1p34;
-    constexpr double kMostChunks = 8;
+    constexpr double kMinWork = 0x1p34;
+    constexpr double kMaxChunks = 8;
     const auto rows = static_cast<double>(m);
     const double work = rows * static_cast<double>(k) * static_cast<double>(n);
-    return static_cast<int64_t>(std::min({rows / kChunkRows, work / kLeastWork, kMostChunks}));
+    return static_cast<int64_t>(std::min({rows / kChunkRows, work / kMinWork, kMaxChunks}));
   }
 
   std::byte* workspace(int64_t bytes) override {
@@ -53,7 +53,8 @@ class CudaRank final : public dist::Device {
   }
 
  private:
-  /// Failures become the library's errors, which all ranks then hear of.
+  /// Calls a method of the Python workspace. An exception becomes an Error, which the library
+  /// reports to all ranks.
   template <class... Arguments>
   int64_t call(const char* method, Arguments... arguments) const {
     const nb::gil_scoped_acquire held;

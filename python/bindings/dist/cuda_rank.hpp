@@ -9,7 +9,7 @@
 
 namespace slantile::python {
 
-/// The local work of one tensor-parallel call, on a CUDA stream. The memory for its messages
+/// Does the local work of one tensor-parallel call on a CUDA stream. The memory for its messages
 /// belongs to the group's transport, which has to hand it to torch as tensors.
 std::unique_ptr<dist::Device> cuda_rank(dist::Group& group, const cuda::Stream& stream);
 

@@ -1,5 +1,6 @@
-// The tensor-parallel operators. Every argument arrives as a plain object and is converted inside
-// `or_refuse`, because whatever is wrong with one must reach the other ranks too.
+// The tensor-parallel operators. If nanobind refused an argument on one rank, the others would wait
+// for that rank until their timeout. So every argument arrives as a plain object and is converted
+// inside `sharing_errors`, which reports a failure to all ranks.
 #include "slantile/dist.hpp"
 
 #include "dist/cuda_rank.hpp"
@@ -25,34 +26,35 @@ std::optional<int64_t> import_count(nb::handle object, std::string_view name) {
   return import_number<int64_t>(object, name, "an integer or None");
 }
 
-/// What the three operators share, as Python passed it.
+/// The arguments that all three operators take, as Python passed them.
 struct Arguments {
   nb::handle a, b, bias, chunks, out, out_dtype, timeout, trace;
 };
 
+/// The imported arguments and the output of one call.
 class Invocation {
  public:
   Invocation(dist::Group& group, const Arguments& given) : group_(group), given_(given) {
-    or_refuse([&] { import_all(); });
+    sharing_errors([&] { import_all(); });
   }
 
   template <class Import>
-  void or_refuse(const Import& import) {
-    const auto tell_all = [&](const Error& error) {
+  void sharing_errors(const Import& import) {
+    const auto throw_on_all_ranks = [&](const Error& error) {
       without_gil([&] { dist::refuse(group_, error, options.timeout); });
     };
     try {
       import();
     } catch (const Error& error) {
-      tell_all(error);
+      throw_on_all_ranks(error);
     } catch (const nb::python_error& error) {
       const bool no_memory = error.matches(PyExc_MemoryError);
-      tell_all(
+      throw_on_all_ranks(
           {no_memory ? Error::Kind::memory : Error::Kind::value, nb::repr(error.value()).c_str()});
     }
   }
 
-  /// The caller's `out`, or a new one.
+  /// Returns the caller's `out`, or allocates one with this many rows.
   Matrix output(int64_t rows) {
     if (!out) out = allocate(a_array_, Shape{rows, b.cols}, out_dtype_);
     return out->matrix("out");
@@ -123,7 +125,7 @@ class Invocation {
 PyArray all_gather(dist::Group& group, const Arguments& given, nb::handle return_gathered) {
   Invocation call(group, given);
   bool keeps_gathered = false;
-  call.or_refuse([&] { keeps_gathered = static_cast<bool>(nb::bool_(return_gathered)); });
+  call.sharing_errors([&] { keeps_gathered = static_cast<bool>(nb::bool_(return_gathered)); });
   std::optional<Matrix> known_out;
   if (call.out) known_out = call.output(0);
 
@@ -150,7 +152,7 @@ PyArray reduce(dist::Group& group, const Arguments& given, nb::handle wire_dtype
   dist::ReduceOptions options{call.options};
   std::optional<int64_t> rows;
   Matrix out;
-  call.or_refuse([&] {
+  call.sharing_errors([&] {
     options.wire_dtype = parse_dtype(wire_dtype, "wire_dtype");
     rows = import_count(own_rows, "rows");
     if (rows && (*rows < 0 || *rows > call.a.rows)) {

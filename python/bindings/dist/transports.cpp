@@ -48,8 +48,8 @@ class PythonCommunicator : public dist::Communicator {
   Progress progress_;
 };
 
-/// Written here rather than in Python: it is polled every millisecond from a foreign thread, and a
-/// product of one row leaves it only microseconds.
+/// This class is C++ rather than Python for speed. The progress thread polls it every millisecond,
+/// and a whole product of one row takes only microseconds.
 class Mpi4pyCommunicator final : public PythonCommunicator {
  public:
   Mpi4pyCommunicator(nb::handle comm, Progress progress)

@@ -10,11 +10,11 @@
 
 namespace slantile::python {
 
-/// Over an mpi4py communicator that carries no other messages.
+/// Wraps an mpi4py communicator that carries no other messages.
 std::unique_ptr<dist::Communicator> mpi4py_communicator(nanobind::handle comm,
                                                         bool threads_may_call);
 
-/// Over an object that moves its messages by itself, as TorchTransport in slantile.dist does.
+/// Wraps an object that moves its messages by itself, as TorchTransport in slantile.dist does.
 std::unique_ptr<dist::Communicator> object_communicator(nanobind::handle transport);
 
 }  // namespace slantile::python

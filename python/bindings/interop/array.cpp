@@ -80,7 +80,7 @@ Array allocate(const Array& like, std::span<const int64_t> shape, DType dtype) {
   nb::object memory = is_torch ? torch::empty(like, shape, dtype) : numpy::empty(shape, dtype);
   Array result =
       is_torch ? torch::view(memory, "out") : numpy::import(memory, "out", Access::write);
-  // Without the C exchange, the view rests on a capsule, which `memory` outlives.
+  // With an older torch, `view` left a DLPack capsule here. The tensor keeps the data alive too.
   result.memory = std::move(memory);
   result.object = like.object;
   result.library = like.library;

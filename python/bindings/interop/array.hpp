@@ -1,7 +1,7 @@
 // Python arrays of any library as views of their memory, and results of the same kind.
 //
-// An operator imports its arguments, imports or allocates its output, releases the GIL around the
-// library call, and returns `finish(output)`.
+// An operator makes a Device, imports its arguments with it, imports or allocates its output, calls
+// the library through `Device::run`, and returns `finish(output)`.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -32,12 +32,12 @@ enum class Access : uint8_t {
 
 using Shape = std::vector<int64_t>;
 
-/// As an Array's device. The others are CUDA's.
+/// `Array::device` is this value, or else the index of a CUDA device.
 inline constexpr int kCpu = -1;
 
 struct Array {
-  nb::object object;  ///< the caller's array; for a result, the one that it was allocated like
-  nb::object memory;  ///< what holds `data`, if `object` does not
+  nb::object object;  ///< the caller's array; for a new result, the input that it follows
+  nb::object memory;  ///< the object that owns `data`, if `object` does not
   Library library = Library::numpy;
   bool allocated = false;
   std::byte* data = nullptr;
@@ -53,7 +53,7 @@ struct Array {
   // Each of these throws if the array has another number of dimensions.
   [[nodiscard]] Vector vector(std::string_view name) const;
   [[nodiscard]] Matrix matrix(std::string_view name) const;
-  /// The first matrix of an array of two or more dimensions.
+  /// Returns the first matrix of an array of two or more dimensions.
   [[nodiscard]] Matrix first_matrix(std::string_view name) const;
 };
 
@@ -61,25 +61,25 @@ struct Array {
 Array import_array(nb::handle object, std::string_view name, Device& device,
                    Access access = Access::read);
 
-/// Nothing for None.
+/// Imports an array, or returns nothing for None.
 std::optional<Array> import_optional(nb::handle object, std::string_view name, Device& device);
 
-/// A mask or sizes: an array, or a Python sequence of numbers.
+/// Imports a mask or sizes, given as an array or as a Python sequence of numbers.
 Array import_indices(nb::handle object, std::string_view name, Device& device);
 
-/// A contiguous, uninitialised result for the library and the device that `like` came from.
+/// Allocates a contiguous, uninitialised result, in the array library and on the device of `like`.
 Array allocate(const Array& like, std::span<const int64_t> shape, DType dtype);
 
-/// The object to return once `output`, allocated or imported, has been written.
+/// Returns the Python object for an allocated or imported output. Call it after writing the output.
 nb::object finish(const Array& output);
 
-/// A type given by its name ("bfloat16" or "bf16"), or as a NumPy or torch type.
+/// Parses a type given by its name ("bfloat16" or "bf16"), or as a NumPy or torch type.
 DType parse_dtype(nb::handle object, std::string_view name);
 
-/// Python's `str(object)`.
+/// Returns Python's `str(object)`.
 std::string text_of(nb::handle object);
 
-/// "[2, 3]"
+/// Formats a shape as "[2, 3]".
 std::string describe(std::span<const int64_t> shape);
 
 /// Throws the library's error, with the message "<name> <problem>".

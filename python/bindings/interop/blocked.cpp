@@ -51,7 +51,7 @@ Array import_nz(const NzMatrix& nz, std::string_view name, Device& device, Acces
 
 Array import_packed(nb::handle object) {
   const ConstMatrix& view = nb::inst_ptr<PackedMatrix>(object)->view();
-  // Only ever read: `import_matrices` takes no blocked matrix as an output.
+  // The cast is safe, because `import_matrices` refuses a blocked matrix as an output.
   Array array{.object = nb::borrow(object), .data = const_cast<std::byte*>(view.data)};
   adopt_view(array, view);
   return array;
@@ -60,7 +60,7 @@ Array import_packed(nb::handle object) {
 nb::handle nz_type;
 nb::handle packed_type;
 
-/// A row-major copy of an NzMatrix on CUDA.
+/// Returns a row-major copy of an NzMatrix on CUDA.
 nb::object unblocked(nb::handle z) {
   const NzMatrix& nz = *nb::inst_ptr<NzMatrix>(z);
   return call_cuda_helper("from_nz", nz.data, nz.rows, nz.cols, nz.transposed);
@@ -109,9 +109,9 @@ PyArray make_packed(nb::handle b) {
   return nb::object(entries);
 }
 
-/// The members that both classes share.
+/// Binds the members that NzMatrix and PackedMatrix share.
 template <class Class>
-void describe_matrix(nb::class_<Class>& type) {
+void bind_common_members(nb::class_<Class>& type) {
   const auto view = [](nb::handle self) {
     Device device;
     return import_matrices(self, "data", device, Access::detached);
@@ -131,7 +131,7 @@ void describe_matrix(nb::class_<Class>& type) {
 void bind_nz(nb::module_& module) {
   nb::class_<NzMatrix> type(module, "NzMatrix", "A matrix stored in blocks of 16 columns.");
   nz_type = type;
-  describe_matrix(type);
+  bind_common_members(type);
   type.def(
           "__init__",
           [](NzMatrix* self, PyArray data, std::pair<int64_t, int64_t> shape) {
@@ -163,7 +163,7 @@ void bind_nz(nb::module_& module) {
 void bind_packed(nb::module_& module) {
   nb::class_<PackedMatrix> type(module, "PackedMatrix", "Weights laid out by `pack`.");
   packed_type = type;
-  describe_matrix(type);
+  bind_common_members(type);
   type.def("__getstate__", &make_plain).def("__setstate__", [](PackedMatrix* self, nb::handle b) {
     Device device = Device::cpu_only();
     new (self) PackedMatrix(import_array(b, "b", device).matrix("b"));

@@ -4,7 +4,7 @@
 
 namespace slantile::python {
 
-/// As `import_array`, and also takes an NzMatrix or a PackedMatrix.
+/// Works as `import_array` does, and also takes an NzMatrix or a PackedMatrix.
 Array import_matrices(nb::handle object, std::string_view name, Device& device,
                       Access access = Access::read);
 

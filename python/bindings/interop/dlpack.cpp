@@ -104,7 +104,7 @@ Array import(nb::handle object, std::string_view name, Access access) {
 
   Array array = view(*tensor, name);
   array.object = nb::borrow(object);
-  array.memory = std::move(capsule);  // left unconsumed, so that its own destructor lets go
+  array.memory = std::move(capsule);  // unconsumed, so its destructor frees the tensor
   return array;
 }
 

@@ -13,19 +13,19 @@ bool is_array(nb::handle object);
 Array import(nb::handle object, std::string_view name, Access access);
 nb::object from_sequence(nb::handle sequence, std::string_view name);
 nb::object empty(std::span<const int64_t> shape, DType dtype);
-/// The array itself, or its element if it has no dimensions, as NumPy's functions return.
+/// Returns the array itself, or its element if it has no dimensions, as NumPy's functions return.
 nb::object as_result(nb::handle array);
 std::optional<DType> parse_dtype(nb::handle object);
 }  // namespace numpy
 
-/// Reached through Python calls and DLPack alone: never imported, and never linked.
+/// The extension neither imports nor links torch. It uses only Python calls and DLPack.
 namespace torch {
 bool is_tensor(nb::handle object);
-/// The memory of a tensor that needs none of the checks of `import`.
+/// Views the memory of a tensor that needs none of the checks of `import`.
 Array view(nb::handle tensor, std::string_view name);
 Array import(nb::handle tensor, std::string_view name, Access access);
 nb::object empty(const Array& like, std::span<const int64_t> shape, DType dtype);
-/// The cudaStream_t that torch's own operators would use.
+/// Returns the cudaStream_t that torch's own operators would use.
 void* current_stream(int device);
 /// Tells autograd that the tensor's values have changed.
 void mark_written(nb::handle tensor);
@@ -35,8 +35,8 @@ std::optional<DType> parse_dtype(nb::handle object);
 namespace dlpack {
 Array view(const DLTensor& tensor, std::string_view name);
 Array import(nb::handle object, std::string_view name, Access access);
-/// An allocated result as an array of the library that it was allocated for, if that library has a
-/// `from_dlpack`; otherwise as NumPy's.
+/// Converts an allocated result to the array library of the input. If that library has no
+/// `from_dlpack`, the result stays a NumPy array.
 nb::object export_result(const Array& result);
 }  // namespace dlpack
 

@@ -19,7 +19,7 @@ nb::object checked(PyObject* object) {
 }
 
 int number_of(DType dtype) {
-  // In the order of DType.
+  // The numbers are in the order of DType.
   const std::array<int, 13> numbers = {
       bfloat16_number, NPY_FLOAT16, NPY_FLOAT32, NPY_FLOAT64, NPY_BOOL,  NPY_INT8,  NPY_UINT8,
       NPY_INT16,       NPY_UINT16,  NPY_INT32,   NPY_UINT32,  NPY_INT64, NPY_UINT64};

@@ -11,23 +11,23 @@ class Operand {
   Operand(nb::handle object, std::string_view name, Device& device, Access access = Access::read);
   Operand(Array array, std::string_view name) : name_(name), array_(std::move(array)) {}
 
-  /// Room for a @ b: a list if `a` is one, else an array with the broadcast batch axes.
+  /// Allocates a @ b: a list if `a` is one, else an array with the broadcast batch axes.
   static Operand allocate_product(const Operand& a, const Operand& b, DType dtype);
 
   [[nodiscard]] bool is_list() const { return list_.is_valid(); }
   [[nodiscard]] bool is_vector() const { return !is_list() && array_.ndim() == 1; }
 
-  /// The array, or a list's first.
+  /// Returns the array, or the first entry of a list.
   [[nodiscard]] const Array& front() const { return entries_.empty() ? array_ : entries_.front(); }
 
   /// Adds an axis of size 1 with `following` axes after it, where the array has that many.
   void insert_axis(int64_t following);
 
-  /// Valid while this operand lives.
+  // These views are valid while this operand lives.
   [[nodiscard]] ConstBatch input() const;
   [[nodiscard]] Batch output() const;
 
-  /// The object to return once this output has been written.
+  /// Returns the Python object for this output. Call it after writing the output.
   [[nodiscard]] nb::object finish() const;
 
  private:
@@ -42,16 +42,16 @@ class Operand {
   std::vector<Matrix> outputs_;
 };
 
-/// The shape of a @ b. Where the sizes disagree it follows `a`, and the library reports them.
+/// Returns the shape of a @ b. Where sizes disagree it takes `a`'s; the library then refuses them.
 Shape product_shape(const ConstBatch& a, const ConstBatch& b);
 
-/// The type of an output that the library allocates: `out_dtype`, or else that of `a`.
+/// Returns the type for a new output: `out_dtype`, or else that of `a`.
 DType result_dtype(const Array& a, nb::handle out_dtype, float beta = 0);
 
-/// The caller's output, which must be of `out_dtype` unless that is None.
+/// Imports the caller's output, which must be of `out_dtype` unless that is None.
 Operand import_output(nb::handle out, nb::handle out_dtype, Device& device);
 
-/// The caller's output, or room for a @ b if `out` is None.
+/// Imports the caller's output, or allocates one for a @ b if `out` is None.
 Operand prepare_output(const Operand& a, const Operand& b, nb::handle out, nb::handle out_dtype,
                        Device& device, float beta);
 

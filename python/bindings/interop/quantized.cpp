@@ -11,31 +11,32 @@
 namespace slantile::python {
 namespace {
 
-// Guarded by the GIL. Never freed: destructors of statics run after the interpreter has gone.
+// The GIL guards these. They are never freed, because static destructors run after Python has
+// exited.
 nb::handle plain_class;
 nb::handle packed_class;
 
-nb::handle remembered(nb::handle& slot, const char* name) {
+nb::handle cached_class(nb::handle& slot, const char* name) {
   if (!slot.is_valid()) slot = quant_class(name).release();
   return slot;
 }
-nb::handle plain_type() { return remembered(plain_class, "Quantized"); }
-nb::handle packed_type() { return remembered(packed_class, "PackedQuantized"); }
+nb::handle plain_type() { return cached_class(plain_class, "Quantized"); }
+nb::handle packed_type() { return cached_class(packed_class, "PackedQuantized"); }
 
 Shape code_shape(const QuantizedArrays& q) { return {q.rows, code_cols(q.format, q.cols)}; }
 
 Shape scale_shape(const QuantizedArrays& q) {
-  if (q.format != QuantFormat::mxfp4) return {q.rows};
+  if (!has_group_scales(q.format)) return {q.rows};
   return {q.rows, scale_cols(q.format, q.cols)};
 }
 
-/// Of the codes, and of the scales.
+/// Returns the shapes of the packed codes and of the packed scales.
 std::pair<Shape, Shape> packed_shapes(const QuantizedArrays& q) {
   const int64_t strips = (q.rows + kBlockWidth - 1) / kBlockWidth;
-  const int64_t blocks = scale_cols(QuantFormat::mxfp4, q.cols);
+  const int64_t blocks = (q.cols + kMxBlock - 1) / kMxBlock;
   return {{strips, 4 * blocks, kBlockWidth, 4},
-          q.format == QuantFormat::mxfp4 ? Shape{strips, blocks, kBlockWidth}
-                                         : Shape{strips, kBlockWidth, size_of(DType::f32)}};
+          has_group_scales(q.format) ? Shape{strips, blocks, kBlockWidth}
+                                     : Shape{strips, kBlockWidth, size_of(DType::f32)}};
 }
 
 QuantizedArrays import_fields(nb::handle object, const std::string& name, Device& device) {
@@ -85,7 +86,7 @@ nb::object make(nb::handle type, nb::handle codes, nb::handle scales, const Quan
 }  // namespace
 
 Quantized QuantizedArrays::view() const {
-  const Matrix scale_view = format == QuantFormat::mxfp4
+  const Matrix scale_view = has_group_scales(format)
                                 ? scales.matrix("scales")
                                 : Matrix{scales.data, scales.dtype,          rows,
                                          1,           scales.axes[0].stride, size_of(scales.dtype)};
@@ -151,7 +152,7 @@ nb::object pack_quantized(nb::handle wq) {
     pack_into(none, nullptr, nullptr);
     return call_cuda_helper("pack_quantized", wq);
   }
-  // The library's own memory starts a cache line and lies on huge pages; an array's may do neither.
+  // The arrays wrap the library's own memory, which is aligned to a cache line and uses huge pages.
   auto packed = without_gil([&] { return std::make_unique<PackedQuantized>(w.view()); });
   const PackedQuantizedView view = packed->view();
   const nb::capsule owner(packed.release(),

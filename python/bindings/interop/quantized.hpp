@@ -31,7 +31,7 @@ QuantizedArrays allocate_quantized(const Array& like, QuantFormat format, int64_
                                    int64_t cols);
 nb::object finish(const QuantizedArrays& output);
 
-/// `slantile.pack` of a Quantized.
+/// Implements `slantile.pack` for a Quantized.
 nb::object pack_quantized(nb::handle wq);
 
 }  // namespace slantile::python

@@ -59,7 +59,8 @@ PyArray call_matmul(nb::handle a, nb::handle b, nb::handle bias, float alpha, fl
                   {.alpha = alpha, .beta = beta, .plan = import_plan(plan)});
 }
 
-/// Spares a layer the calls into torch that `weight.T` and checks for gradients would take.
+/// This is matmul for slantile.torch's layers. It avoids the calls into torch that `weight.T` and
+/// the checks for gradients would cost.
 PyArray call_linear(nb::handle x, nb::handle weight, nb::handle bias, bool transposed) {
   Device device;
   Array input = import_array(x, "x", device, Access::detached);

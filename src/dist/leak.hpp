@@ -6,10 +6,11 @@
 
 namespace slantile::dist {
 
-/// After a call has broken off, a late message may still reach its buffers, so they last until the
-/// process ends. Listing them tells a leak checker that this is meant.
+/// Leaks `memory` on purpose. After a call has failed midway, the transport may still write a late
+/// message to its buffers, so they must last until the process ends. They stay reachable from a
+/// static list, so that leak checkers do not report them.
 template <class T, class Deleter>
-void abandon(std::unique_ptr<T, Deleter>& memory) noexcept {
+void leak(std::unique_ptr<T, Deleter>& memory) noexcept {
   struct Entry {
     const void* memory;
     const Entry* next;
