@@ -19,7 +19,8 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
-# Every FMA is written out. One that the compiler formed would change bits on some paths only.
+# The kernels write out every fused multiply-add. If the compiler fused others, it would do so for
+# some instruction sets only, and their results would differ.
 add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-missing-field-initializers)
 if(SLANTILE_WERROR)
   add_compile_options(-Werror)
@@ -47,7 +48,8 @@ include(cmake/cuda.cmake)
 add_subdirectory(src)
 include(cmake/install.cmake)
 if(SLANTILE_FUZZ OR SLANTILE_SANITIZE STREQUAL "thread")
-  # Their programs stop at AVX2, and clang takes minutes to instrument each wider set of kernels.
+  # The fuzzers and the race test run no kernel beyond AVX2, and clang would take minutes to
+  # instrument each wider instruction set.
   file(GLOB wider src/cpu/simd/x86/avx512*.cpp src/cpu/simd/x86/avx_vnni*.cpp src/cpu/simd/x86/amx*.cpp)
   set_property(SOURCE ${wider} DIRECTORY src APPEND PROPERTY COMPILE_OPTIONS -O0 -fno-sanitize=all)
 endif()

@@ -1,4 +1,5 @@
-# Decides whether CUDA is built, as `slantile_with_cuda`. A language has to be enabled at the top.
+# Sets `slantile_with_cuda` to whether the CUDA back end is built. The top CMakeLists.txt includes
+# this file, because CMake requires a language to be enabled there.
 if(DEFINED ENV{SLANTILE_CUDA})
   set(cuda_default "$ENV{SLANTILE_CUDA}")
 else()
@@ -62,7 +63,8 @@ function(slantile_cuda_objects name architectures)
   if(slantile_cutlass)
     target_include_directories(${name} SYSTEM PRIVATE ${slantile_cutlass})
   endif()
-  # Every FMA is written out here too. Warning 554 is about the views' conversions to const.
+  # As on the CPU, the compiler may not fuse multiply-adds of its own. Warning 554 objects to the
+  # operators that convert a view to a const view.
   set(options --expt-relaxed-constexpr --fmad=false -diag-suppress=554 -Xcompiler=-fvisibility=hidden
               -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
   if(SLANTILE_WERROR OR SLANTILE_CUDA STREQUAL "CHECK")

@@ -29,7 +29,7 @@ _BLOCK = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 _CHECKOUT = ["bench", "cmake", "examples", "include", "python", "src", "tests", "third_party"]
-_CHECKOUT_FILES = ["CMakeLists.txt", "LICENSE", "README.md", "pyproject.toml"]
+_CHECKOUT_FILES = ["CMakeLists.txt", "CMakePresets.json", "LICENSE", "README.md", "pyproject.toml"]
 
 
 @dataclass(frozen=True)

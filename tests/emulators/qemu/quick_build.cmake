@@ -1,5 +1,5 @@
-# For a cross build that exists to test the vector kernels. They are optimised as in a release; the
-# rest keeps the build's lower level, and shares one parse of the standard headers.
+# Shortens the `aarch64` preset's build. The NEON kernels are optimised as in a release, because they
+# are what the build tests. All other files use the preset's -O1 and precompiled standard headers.
 function(slantile_quick_build)
   target_precompile_headers(slantile PRIVATE
     <algorithm> <array> <atomic> <functional> <memory> <optional> <span> <sstream> <vector>)

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Usage: run.sh BUILD_FOLDER
+#
+# Runs the static C++ tests on the x86-64 instruction sets that qemu lacks.
+set -euo pipefail
+tests=$1/tests/cpp/slantile_tests_static
+export OMP_WAIT_POLICY=passive
+
+# run_on CPU INSTRUCTION_SETS EXCLUDED_TESTS
+run_on() {
+  SLANTILE_TEST_ISAS=$2 "$(dirname "$0")/bochs.py" --timeout 3600 --cpu "$1" "$tests" \
+    --gtest_filter="-*Process*$3"
+}
+
+run_on corei7_icelake_u avx512,avx512_vnni ''
+
+# The guest cannot switch between threads that use AMX, so one thread does every worker's part.
+export OMP_THREAD_LIMIT=1 SLANTILE_TEST_SCALE=0.1
+threaded=':Threads.*:TensorParallel.*'
+run_on arrow_lake avx_vnni "$threaded"
+run_on sapphire_rapids avx512_bf16 "$threaded"
+# These tests meet the two bugs in Bochs 3.0's AMX that docs/testing.md describes.
+bochs_bugs=':QuantMatmul.*:COperators.QuantisedLayer:FlatQuant.ValuesAroundTheSmallestNormal'
+run_on sapphire_rapids amx "$threaded$bochs_bugs:Digests.*"
