@@ -68,4 +68,5 @@ NB_MODULE(_core, module) {
   bind_matmul(module);
   bind_plan(module);
   bind_quant(module);
+  bind_rowwise(module);
 }

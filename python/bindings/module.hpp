@@ -21,6 +21,7 @@ void bind_matmul(nb::module_& module);
 void bind_plan(nb::module_& module);
 /// Must run after bind_plan, because it adds an overload to `plan`.
 void bind_quant(nb::module_& module);
+void bind_rowwise(nb::module_& module);
 
 /// Imports a slantile.Plan, or returns nothing for None.
 std::optional<Plan> import_plan(nb::handle object);

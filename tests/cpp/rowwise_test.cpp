@@ -5,6 +5,8 @@
 #include <map>
 #include <numbers>
 
+#include "cpu/simd/math.hpp"
+#include "cpu/simd/portable/portable.hpp"
 #include "rig/c_views.hpp"
 #include "rig/rig.hpp"
 
@@ -144,6 +146,21 @@ struct Case {
   DType dtype;
   Values x, up, cos, sin, weight, bias;
 };
+
+TEST(Exp, IsWithinAnUlpAndExactAtItsEnds) {
+  using V = cpu::Portable;
+  const auto whole = [](float x) { return cpu::math::exp<V>(V::broadcast(x))[0]; };
+  const auto half = [](float x) { return cpu::math::exp_nonpositive<V>(V::broadcast(x))[0]; };
+  Random random(1);
+  for (int round = 0; round < 2000; ++round) {
+    const float x = static_cast<float>(random.between(-11000000, 8870000)) * 1e-5F;
+    ASSERT_TRUE(near(whole(x), std::exp(double{x}), 1)) << x;
+    ASSERT_EQ(half(-std::abs(x)), std::abs(x) > 87.3F ? 0 : whole(-std::abs(x))) << x;
+  }
+  EXPECT_TRUE(same_bits(row_of({whole(-kInf), whole(0), whole(88.8F), whole(kInf), whole(kNaN)}),
+                        row_of({0, 1, kInf, kInf, kNaN})));
+  EXPECT_TRUE(same_bits(row_of({half(-kInf), half(0), half(kNaN)}), row_of({0, 1, kNaN})));
+}
 
 TEST(Activations, AreWithinFourUlpEverywhere) {
   for_seeds(2, [](Random& random) {

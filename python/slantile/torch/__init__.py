@@ -1,7 +1,7 @@
 """slantile in PyTorch. Importing this package registers `torch.ops.slantile.*`."""
 
 from slantile._quant import flat_factors
-from slantile.torch import ops, quant_ops
+from slantile.torch import ops, quant_ops, rowwise_ops
 from slantile.torch.layers import Linear, accelerate
 from slantile.torch.llama import shard_llama
 from slantile.torch.parallel import ColumnParallelLinear, RowParallelLinear
@@ -16,5 +16,6 @@ __all__ = [
     "flat_factors",
     "ops",
     "quant_ops",
+    "rowwise_ops",
     "shard_llama",
 ]

@@ -44,19 +44,24 @@ static double sum_of_exps(const ConstVector x, float largest, const Vector out) 
   return total[0];
 }
 
+/// The terms wait for their sum in an f32 output, or else on the stack. Those of a long row with a
+/// 16-bit output are computed twice.
 template <class V>
 static void softmax(const ConstMatrix& xs, const Matrix& outs) {
+  constexpr int64_t kMostOnStack = 4096;
+  alignas(kCacheLine) std::byte room[kMostOnStack * F32::kSize];
   for (int64_t row = 0; row < xs.rows; ++row) {
     const ConstVector x = row_of(xs, row);
     const Vector out = row_of(outs, row);
     const float largest = largest_of<V>(x);
-    if (out.dtype == DType::f32) {
-      const auto scale = static_cast<float>(1 / sum_of_exps<V, true>(x, largest, out));
+    const bool on_stack = x.size <= kMostOnStack && layout_of(out) != RowLayout::contiguous_f32;
+    if (on_stack || out.dtype == DType::f32) {
+      const Vector terms = on_stack ? Vector{room, DType::f32, x.size, F32::kSize} : out;
+      const auto scale = static_cast<float>(1 / sum_of_exps<V, true>(x, largest, terms));
       walk<V>(layout_of(out), 0, x.size, [&](auto at) SLANTILE_INLINE_LAMBDA {
-        at.store(out, at.load(as_input(out)) * scale);
+        at.store(out, at.load(as_input(terms)) * scale);
       });
     } else {
-      // A 16-bit output cannot hold the terms, so they are computed again.
       const auto scale = static_cast<float>(1 / sum_of_exps<V, false>(x, largest, out));
       walk<V>(layout_of(x, out), 0, x.size, [&](auto at) SLANTILE_INLINE_LAMBDA {
         at.store(out, math::exp_nonpositive<V>(at.load(x) - largest) * scale);

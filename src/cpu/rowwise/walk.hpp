@@ -76,7 +76,8 @@ struct PartCursor {
     Vec values = V::zero();
     if (count <= 0) return values;
     with_format(row.dtype, [&](auto format) {
-      values = gather<V>(format, row.data + index * row.stride, row.stride, count);
+      values =
+          gather<V>(format, row.data + index * row.stride, row.stride, smaller(count, V::kLanes));
     });
     return values;
   }
@@ -84,7 +85,8 @@ struct PartCursor {
   [[gnu::noinline]] void store(Vector row, Vec values) const {
     if (count <= 0) return;
     with_format(row.dtype, [&](auto format) {
-      scatter<V>(format, row.data + index * row.stride, row.stride, count, values);
+      scatter<V>(format, row.data + index * row.stride, row.stride, smaller(count, V::kLanes),
+                 values);
     });
   }
 
