@@ -66,7 +66,10 @@ void multiply_plainly(const ConstMatrix& a, const ConstMatrix& b, const Matrix& 
   with_format(a.dtype, [&](auto format) {
     for (int64_t row = 0; row < c.rows; ++row) {
       for (int64_t col = 0; col < c.cols; ++col) {
-        float total = 0;
+        // Being volatile, the total is complete before the mode changes back.
+        volatile float total = 0;
+        std::optional<cpu::FlushDenormals> flushing;
+        if (a.dtype == DType::bf16) flushing.emplace();
         for (int64_t first = 0; first < a.cols; first += cpu::kSumBlock) {
           float sum = 0;
           for (int64_t k = first; k < smaller(first + cpu::kSumBlock, a.cols); ++k) {
@@ -74,6 +77,7 @@ void multiply_plainly(const ConstMatrix& a, const ConstMatrix& b, const Matrix& 
           }
           total = first == 0 ? sum : total + sum;
         }
+        flushing.reset();
         float result = std::fma(alpha, total, 0.0F);
         if (!is_zero(beta)) result = std::fma(beta, read(F32{}, c.at(row, col)), result);
         write(F32{}, c.at(row, col), result);

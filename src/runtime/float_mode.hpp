@@ -51,4 +51,41 @@ class DefaultFloatMode {
 #endif
 };
 
+/// While it lives, this thread takes denormal operands and results as zero, if the processor has
+/// such a mode. The thread must be in the default mode.
+class FlushDenormals {
+ public:
+  FlushDenormals(const FlushDenormals&) = delete;
+  FlushDenormals& operator=(const FlushDenormals&) = delete;
+
+  // `same_as_x86` says whether the results so far are sure to be those that x86 gives.
+#if defined(__x86_64__)
+  // The status flags are kept, because some processors are slow to change them.
+  FlushDenormals() { _mm_setcsr(_mm_getcsr() | kFlush); }
+  ~FlushDenormals() { _mm_setcsr(_mm_getcsr() & ~kFlush); }
+  static bool same_as_x86() { return true; }
+
+ private:
+  static constexpr unsigned kFlush = 0x8040;
+#elif defined(__aarch64__)
+  FlushDenormals() { asm volatile("msr fpcr, %0\n\tmsr fpsr, xzr" : : "r"(kFlush) : "memory"); }
+  ~FlushDenormals() { asm volatile("msr fpcr, xzr" : : : "memory"); }
+
+  /// Arm flushes a result that is small before rounding, and x86 one that is small after it. They
+  /// can differ only if Arm has flushed a result, which it records.
+  static bool same_as_x86() {
+    uint64_t status = 0;
+    asm volatile("mrs %0, fpsr" : "=r"(status) : : "memory");
+    return (status & kUnderflow) == 0;
+  }
+
+ private:
+  static constexpr uint64_t kFlush = 1 << 24;
+  static constexpr uint64_t kUnderflow = 1 << 3;
+#else
+  FlushDenormals() {}
+  static bool same_as_x86() { return false; }
+#endif
+};
+
 }  // namespace slantile::cpu

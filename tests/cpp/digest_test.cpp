@@ -153,16 +153,6 @@ Digests stored_digests(Family family) {
            {"matmul_all_reduce bf16", 0xdbacf2ac347db8c2},
            {"matmul_reduce_scatter bf16", 0x1ad228d7b120f119},
        }},
-      {Family::avx512_bf16,
-       {
-           {"all_gather_matmul bf16", 0x85813f7ef81963aa},
-           {"flat_quant bf16", 0x3c70aa3c4a6d376d},
-           {"grouped_matmul bf16", 0x3ed063b400c23dbb},
-           {"masked_bmm bf16", 0xe3ef906915ba7e23},
-           {"matmul bf16", 0xe6f85f8c877ff53b},
-           {"matmul_all_reduce bf16", 0xe5c863e58755ac59},
-           {"matmul_reduce_scatter bf16", 0xcfb89ff6b2db4232},
-       }},
       {Family::amx,
        {
            {"all_gather_matmul bf16", 0x871ee24367b1fb94},

@@ -182,10 +182,9 @@ TEST(FlatQuant, AwkwardFactors) {
   }
 }
 
-// Native bf16 flushes these, in the operands and in the sums, to zeros whose sign MXFP4 would show.
+// bf16 products flush these, in the operands and in the sums, to zeros whose sign MXFP4 would show.
 TEST(FlatQuant, ValuesAroundTheSmallestNormal) {
-  const QuantFormat format =
-      family_of(isas().back()) == Family::fma ? QuantFormat::int8 : QuantFormat::mxfp4;
+  const QuantFormat format = QuantFormat::mxfp4;
   Random random(1);
   for (const int64_t m : {1, 40}) {
     for (const int64_t p2_side : {0, 35}) {

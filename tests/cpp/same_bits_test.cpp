@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "rig/rig.hpp"
+#include "runtime/float_mode.hpp"
 
 namespace slantile::rig {
 namespace {
@@ -114,11 +115,58 @@ TEST(SameBits, EachFamilyHasItsOwnOrderForBf16) {
   for_each_isa([&] {
     const Family family = family_of(info().isa);
     const auto gain_on = [&](Family which) { return kBig + (family == which ? 2 : 0); };
-    // Blocks of 256; the odd element of a pair first; even and odd elements apart.
+    // FMAs take blocks of 256 in order of k. AMX sums the even and the odd elements apart.
     EXPECT_EQ(sum({{0, kBig}, {256, 1}, {511, 1}}), gain_on(Family::fma));
-    EXPECT_EQ(sum({{0, 1}, {2, kBig}, {3, 1}}), gain_on(Family::avx512_bf16));
+    EXPECT_EQ(sum({{0, 1}, {2, kBig}, {3, 1}}), kBig);
     EXPECT_EQ(sum({{0, kBig}, {3, 1}, {31, 1}}), gain_on(Family::amx));
-    EXPECT_EQ(sum({{0, 0x1p-130}}), family == Family::fma ? 0x1p-130 : 0);
+    EXPECT_EQ(sum({{0, 0x1p-130}}), 0);
+  });
+}
+
+/// Whether this processor, or its emulator, flushes a result that rounds up to 2^-126.
+bool x86_flushes_too_soon() {
+#if defined(__x86_64__)
+  volatile float nearly = 0x1p-126F * (1 + 0x1p-23F);
+  const cpu::FlushDenormals mode;
+  nearly = nearly * (1 - 0x1p-23F);
+  return nearly == 0;
+#else
+  return false;
+#endif
+}
+
+// Arm's own mode would flush the first of these sums.
+TEST(SameBits, Bf16SumsAreFlushedAfterRounding) {
+  if (x86_flushes_too_soon()) GTEST_SKIP() << "this emulator flushes before it rounds";
+  for (const auto& [less, sum] : {std::pair{0x1p-89F, 0x1p-126F}, {0x1.8p-88F, 0.0F}}) {
+    for (const int64_t rows : {1, 20}) {
+      Values a(rows, 2, 0x1p-63F);
+      a.paste(0, 1, Values(rows, 1, -less));
+      for_each_isa([&, expected = Values(rows, 32, sum)] {
+        if (family_of(info().isa) != Family::fma) return;
+        EXPECT_TRUE(
+            same_bits(multiply(Input(a, DType::bf16), Input(Values(2, 32, 0x1p-63F), DType::bf16)),
+                      expected));
+      });
+    }
+  }
+}
+
+// Arm starts a tile again when it meets an underflow, with some of the tile already written.
+TEST(SameBits, Bf16UnderflowsAnywhereInAProduct) {
+  if (x86_flushes_too_soon()) GTEST_SKIP() << "this emulator flushes before it rounds";
+  for_seeds(100, [](Random& random) {
+    Product product = random_product(random, random.pick({4, 60}), 700, 100);
+    product.a_type = product.b_type = DType::bf16;
+    if (product.m * product.k * product.n == 0 || product.alpha == 0) return;
+    ProductData data = random_data(product);
+    const int64_t row = random.between(0, product.m - 1);
+    const int64_t col = random.between(0, product.n - 1);
+    for (int64_t k = 0; k < product.k; ++k) {
+      data.a(row, k) *= 0x1p-62F;
+      data.b(k, col) *= 0x1p-62F;
+    }
+    EXPECT_TRUE(matmul_is_exact(product, data));
   });
 }
 

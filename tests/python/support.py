@@ -13,7 +13,6 @@ BF16, F16, F32 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), np.dtype(np
 DTYPES = (BF16, F16, F32)
 TYPE_PAIRS = ((BF16, BF16), (F16, F16), (F32, F32), (F32, BF16), (F32, F16))
 LAYOUTS = ("row", "col", "sliced", "reversed", "unaligned")
-NATIVE_BF16 = ("avx512_bf16", "amx")  # their bf16 products differ in bits from all others
 
 seeds = strategies.integers(0, 2**32 - 1)
 layouts = strategies.sampled_from(LAYOUTS)

@@ -15,7 +15,6 @@ from support import (
     DTYPES,
     F16,
     F32,
-    NATIVE_BF16,
     assert_rounded_sum,
     assert_same_bits,
     laid_out,
@@ -163,7 +162,7 @@ def test_a_token_has_the_same_bits_alone_and_in_a_batch(format):
     wq = weights_for(random((100, 32 * 48), seed=3), format)
     for isa in st.info()["isas"]:
         st.set_isa(isa)
-        if isa in ("portable", *NATIVE_BF16):  # each starts a family
+        if isa in ("portable", "amx"):  # each starts a family
             batch = st.quant_matmul(st.flat_quant(x, p1, p2, format=format), wq)
         for threads, rows in [(1, slice(69, 70)), (3, slice(0, 1)), (2, slice(5, 22))]:
             st.set_num_threads(threads)

@@ -6,7 +6,6 @@ from support import (
     BF16,
     F32,
     LAYOUTS,
-    NATIVE_BF16,
     TYPE_PAIRS,
     assert_same_bits,
     laid_out,
@@ -61,7 +60,7 @@ def test_threads_and_every_candidate_plan(isa, shape):
 
 
 def test_instruction_sets_of_the_fma_family(isa, operands):
-    if isa in NATIVE_BF16:
+    if isa == "amx":
         pytest.skip(f"{isa} is a family of its own")
     a, b = operands
     options = {"bias": random(N, BF16), "alpha": 0.3}

@@ -16,7 +16,6 @@ constexpr int64_t kLineFloats = kCacheLine / kFloatBytes;
 /// The start of a worker's scratch.
 struct alignas(kCacheLine) WorkerState {
   bool has_factors = false;
-  HasTiny tiny_factors = false;
   std::atomic<int64_t> parts_done{0};  ///< of the shared token that has this worker's number
 };
 
@@ -89,12 +88,12 @@ class FlatRun {
                             const int64_t token = index / parts;
                             const int64_t part = index % parts;
                             float* z = memory(token) + at_.z;
-                            const HasTiny tiny = pack(worker, {token, token + 1});
+                            pack(worker, {token, token + 1});
                             for (int64_t strip = strips * part / parts;
                                  strip < strips * (part + 1) / parts; ++strip) {
                               const Range cols = strip_at(strip * plan_.strip_cols);
-                              times_p2(worker, 1, cols, tiny);
-                              p1_times(worker, 0, cols, z, tiny);
+                              times_p2(worker, 1, cols);
+                              p1_times(worker, 0, cols, z);
                             }
                             if (++state(token).parts_done == parts) encode(z, token);
                           });
@@ -124,12 +123,12 @@ class FlatRun {
   /// A pass has one token or one strip, so one z serves it.
   void run_pass(int64_t worker, Range tokens) const {
     float* z = memory(worker) + at_.z;
-    const HasTiny tiny = pack(worker, tokens);
+    pack(worker, tokens);
     for (int64_t col = 0; col < problem_.n; col += plan_.strip_cols) {
       const Range cols = strip_at(col);
-      times_p2(worker, tokens.size(), cols, tiny);
+      times_p2(worker, tokens.size(), cols);
       for (int64_t slot = 0; slot < tokens.size(); ++slot) {
-        p1_times(worker, slot, cols, z, tiny);
+        p1_times(worker, slot, cols, z);
         if (cols.end == problem_.n) encode(z, tokens.begin + slot);
       }
     }
@@ -138,22 +137,19 @@ class FlatRun {
   void encode(float* z, int64_t token) const {
     // A flushed sum can be -0, to which `matmul` would add its bias of +0. A codebook keeps that
     // sign.
-    if (gemm_.kernels().flushes_denormals && has_codebook(operands_.out.format)) {
+    if (operands_.p1.dtype == DType::bf16 && has_codebook(operands_.out.format)) {
       context_.isa.kernels->gemm.scale_row(1, z, operands_.out.cols, z);
     }
     encoder_.encode_row(z, token);
   }
 
   /// Packs the tokens, and the factors if this worker has not yet done so.
-  [[nodiscard]] HasTiny pack(int64_t worker, Range tokens) const {
+  void pack(int64_t worker, Range tokens) const {
     float* own = memory(worker);
-    WorkerState& kept = state(worker);
-    if (!std::exchange(kept.has_factors, true)) {
-      kept.tiny_factors = gemm_.pack_a(operands_.p1, own + at_.p1, at_.m_stride);
-      if (problem_.has_p2)
-        kept.tiny_factors |= gemm_.pack_b(operands_.p2, own + at_.p2, at_.n_stride);
+    if (!std::exchange(state(worker).has_factors, true)) {
+      gemm_.pack_a(operands_.p1, own + at_.p1, at_.m_stride);
+      if (problem_.has_p2) gemm_.pack_b(operands_.p2, own + at_.p2, at_.n_stride);
     }
-    HasTiny tiny = kept.tiny_factors;
     for (int64_t slot = 0; slot < tokens.size(); ++slot) {
       ConstMatrix token = operands_.x[tokens.begin + slot];
       if (dense_x_) {
@@ -161,36 +157,33 @@ class FlatRun {
         token.row_stride *= std::exchange(token.rows, 1);
       }
       float* to = own + at_.x + slot * at_.x_rows * x_stride_;
-      tiny |=
-          problem_.has_p2 ? gemm_.pack_a(token, to, x_stride_) : gemm_.pack_b(token, to, x_stride_);
+      problem_.has_p2 ? gemm_.pack_a(token, to, x_stride_) : gemm_.pack_b(token, to, x_stride_);
     }
-    return tiny;
   }
 
   /// t = x @ p2, for these columns of all the packed tokens.
-  void times_p2(int64_t worker, int64_t tokens, Range cols, HasTiny tiny) const {
+  void times_p2(int64_t worker, int64_t tokens, Range cols) const {
     if (!problem_.has_p2) return;
     float* own = memory(worker);
     gemm_.multiply(StridedArgs{own + at_.x, x_stride_, own + at_.p2 + cols.begin, at_.n_stride,
                                own + at_.t, at_.t_stride, tokens * problem_.m, cols.size(),
-                               problem_.n, true, tiny});
+                               problem_.n, true});
   }
 
   /// z = p1 @ t, for these columns of one token.
-  void p1_times(int64_t worker, int64_t slot, Range cols, float* z, HasTiny tiny) const {
+  void p1_times(int64_t worker, int64_t slot, Range cols, float* z) const {
     float* own = memory(worker);
     const int64_t stride = problem_.has_p2 ? at_.t_stride : at_.n_stride;
     float* t = own + (problem_.has_p2 ? at_.t : at_.x + cols.begin) + slot * at_.x_rows * stride;
     if (problem_.has_p2) {
       float* packed = at_.packs_t_in_place() ? t : own + at_.packed_t;
-      tiny |=
-          gemm_.repack_b({t, packed, stride, problem_.m, cols.size(), operands_.p1.dtype, tiny});
+      gemm_.repack_b({t, packed, stride, problem_.m, cols.size(), operands_.p1.dtype});
       t = packed;
     }
     if (plan_.strategy == FlatStrategy::scalar)
-      return gemm_.kernels().scale_row(own[at_.p1], t, cols.size(), z);
+      return gemm_.scale_row(own[at_.p1], t, cols.size(), z);
     gemm_.multiply(StridedArgs{own + at_.p1, at_.m_stride, t, stride, z + cols.begin, problem_.n,
-                               problem_.m, cols.size(), problem_.m, false, tiny});
+                               problem_.m, cols.size(), problem_.m, false});
   }
 
   const Context& context_;

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "format/floats.hpp"
+#include "runtime/float_mode.hpp"
 
 namespace slantile::cpu {
 namespace {
@@ -37,11 +38,10 @@ Panels moved(Panels panels, int64_t nr, int64_t row, int64_t col) {
 
 }  // namespace
 
-HasTiny BlockGemm::pack_a(const ConstMatrix& a, Range rows, Range depth, float* to,
-                          int64_t stride) const {
-  HasTiny tiny = false;
+void BlockGemm::pack_a(const ConstMatrix& a, Range rows, Range depth, float* to,
+                       int64_t stride) const {
   for_each_plain_part(a, rows, depth, [&](const ConstMatrix& part, int64_t row, int64_t k) {
-    tiny |= kernels_.pack_a(part, to + row * stride + word_at(k), stride);
+    kernels_.pack_a(part, to + row * stride + word_at(k), stride);
   });
   if (kernels_.odd_padding != 0 && depth.size() % 2 != 0) {
     for (int64_t row = 0; row < rows.size(); ++row) {
@@ -49,23 +49,19 @@ HasTiny BlockGemm::pack_a(const ConstMatrix& a, Range rows, Range depth, float* 
       last = float_of(bits_of(last) | kernels_.odd_padding);
     }
   }
-  return tiny;
 }
 
-HasTiny BlockGemm::pack_b(const ConstMatrix& b, const Panels& to) const {
-  HasTiny tiny = false;
-  for_each_plain_part(
-      b, {0, b.rows}, {0, b.cols}, [&](const ConstMatrix& part, int64_t k, int64_t col) {
-        tiny |= kernels_.pack_b(part, moved(to, kernels_.shape.nr, word_at(k), col));
-      });
+void BlockGemm::pack_b(const ConstMatrix& b, const Panels& to) const {
+  for_each_plain_part(b, {0, b.rows}, {0, b.cols},
+                      [&](const ConstMatrix& part, int64_t k, int64_t col) {
+                        kernels_.pack_b(part, moved(to, kernels_.shape.nr, word_at(k), col));
+                      });
   pad_b(b.rows, b.cols, to);
-  return tiny;
 }
 
-HasTiny BlockGemm::repack_b(const RepackArgs& args) const {
-  const HasTiny tiny = kernels_.repack_b(args);
+void BlockGemm::repack_b(const RepackArgs& args) const {
+  kernels_.repack_b(args);
   pad_b(args.rows, args.cols, {args.to, args.stride, kernels_.shape.nr});
-  return tiny;
 }
 
 /// Fills the last step of K with zeros.
@@ -82,9 +78,45 @@ bool BlockGemm::can_gemv(const ConstMatrix& b) {
   return b.row_stride == size_of(b.dtype) && b.blocked == Blocked::none;
 }
 
-HasTiny BlockGemm::gemv(const GemvArgs& args) const {
+/// Runs `body`, flushing denormals if the type demands it. Returns whether its results stand.
+template <class Body>
+bool BlockGemm::in_float_mode(const Body& body) const {
+  if (flushing_ == nullptr) {
+    body();
+    return true;
+  }
+  const FlushDenormals mode;
+  body();
+  return FlushDenormals::same_as_x86();
+}
+
+/// Runs `body(kernels)`, which only overwrites its output, and so can simply run again.
+template <class Body>
+void BlockGemm::overwrite(const Body& body) const {
+  // A native instruction flushes in any mode, and these kernels have no other arithmetic.
+  if (kernels_.word_values > 1) return body(kernels_);
+  if (!in_float_mode([&] { body(kernels_); })) body(*flushing_);
+}
+
+void BlockGemm::multiply(StridedArgs args) const {
+  args.depth = words(args.depth);
+  overwrite([&](const GemmKernels& kernels) { kernels.ukernel_strided(args); });
+}
+
+void BlockGemm::scale_row(float word, const float* words, int64_t count, float* out) const {
+  overwrite([&](const GemmKernels& kernels) { kernels.scale_row(word, words, count, out); });
+}
+
+bool BlockGemm::multiply(MicrokernelArgs args) const {
+  args.depth = words(args.depth);
+  if (!args.careful) return in_float_mode([&] { kernels_.ukernel(args); });
+  flushing_->ukernel(args);
+  return true;
+}
+
+bool BlockGemm::gemv(const GemvArgs& args) const {
   const int64_t depth = args.b.rows;
-  if ((depth & (kernels_.k_step - 1)) == 0) return kernels_.gemv(args);
+  if ((depth & (kernels_.k_step - 1)) == 0) return in_float_mode([&] { kernels_.gemv(args); });
 
   // A last step that needs padding cannot be read in place. It is packed, together with as much
   // before it as the order of summation demands.
@@ -93,23 +125,23 @@ HasTiny BlockGemm::gemv(const GemvArgs& args) const {
   const int64_t done = depth - rest;
   GemvArgs in_place = args;
   in_place.b.rows = done;
-  HasTiny tiny = done > 0 && kernels_.gemv(in_place);
+  bool stands = done == 0 || in_float_mode([&] { kernels_.gemv(in_place); });
 
   const std::byte* a = args.a + done / shape.kc * args.rows * shape.a_row_bytes +
                        word_at(done % shape.kc) * kWordSize;
   alignas(kCacheLine) std::array<float, kSumBlock * kGemvCols> panel;
   for (int64_t col = 0; col < args.b.cols; col += kGemvCols) {
-    tiny |= pack_b(args.b.block(done, col, rest, kGemvCols), panel.data(), kGemvCols);
-    multiply(MicrokernelArgs{.a = a,
-                             .b = reinterpret_cast<const std::byte*>(panel.data()),
-                             .acc = args.acc + col * kWordSize,
-                             .acc_stride = args.acc_stride,
-                             .rows = args.rows,
-                             .cols = kGemvCols,
-                             .depth = rest,
-                             .first = args.first && done == 0});
+    pack_b(args.b.block(done, col, rest, kGemvCols), panel.data(), kGemvCols);
+    stands &= multiply(MicrokernelArgs{.a = a,
+                                       .b = reinterpret_cast<const std::byte*>(panel.data()),
+                                       .acc = args.acc + col * kWordSize,
+                                       .acc_stride = args.acc_stride,
+                                       .rows = args.rows,
+                                       .cols = kGemvCols,
+                                       .depth = rest,
+                                       .first = args.first && done == 0});
   }
-  return tiny;
+  return stands;
 }
 
 }  // namespace slantile::cpu

@@ -20,7 +20,8 @@ class BlockGemm {
  public:
   /// The type of `a` decides between FMAs and native bf16.
   BlockGemm(const Isa& isa, DType a_type)
-      : kernels_(a_type == DType::bf16 && isa.bf16 != nullptr ? *isa.bf16 : isa.kernels->gemm) {}
+      : kernels_(a_type == DType::bf16 && isa.bf16 != nullptr ? *isa.bf16 : isa.kernels->gemm),
+        flushing_(a_type == DType::bf16 ? &isa.kernels->flushing : nullptr) {}
 
   [[nodiscard]] const GemmKernels& kernels() const { return kernels_; }
 
@@ -34,37 +35,42 @@ class BlockGemm {
   [[nodiscard]] int64_t word_at(int64_t k) const { return k >> (kernels_.word_values - 1); }
 
   /// Packs `rows` x `depth` of `a`, in any layout, to rows that are `stride` words apart.
-  HasTiny pack_a(const ConstMatrix& a, Range rows, Range depth, float* to, int64_t stride) const;
-  HasTiny pack_a(const ConstMatrix& a, float* to, int64_t stride) const {
-    return pack_a(a, {0, a.rows}, {0, a.cols}, to, stride);
+  void pack_a(const ConstMatrix& a, Range rows, Range depth, float* to, int64_t stride) const;
+  void pack_a(const ConstMatrix& a, float* to, int64_t stride) const {
+    pack_a(a, {0, a.rows}, {0, a.cols}, to, stride);
   }
 
   /// Packs `b`, in any layout, to panels or to rows that are `stride` words apart.
-  [[nodiscard]] HasTiny pack_b(const ConstMatrix& b, const Panels& to) const;
-  HasTiny pack_b(const ConstMatrix& b, float* to, int64_t stride) const {
-    return pack_b(b, {to, stride, kernels_.shape.nr});
+  void pack_b(const ConstMatrix& b, const Panels& to) const;
+  void pack_b(const ConstMatrix& b, float* to, int64_t stride) const {
+    pack_b(b, {to, stride, kernels_.shape.nr});
   }
 
-  [[nodiscard]] HasTiny repack_b(const RepackArgs& args) const;
+  void repack_b(const RepackArgs& args) const;
 
-  /// Here `args.depth` counts values.
-  void multiply(MicrokernelArgs args) const {
-    args.depth = words(args.depth);
-    kernels_.ukernel(args);
-  }
-  void multiply(StridedArgs args) const {
-    args.depth = words(args.depth);
-    kernels_.ukernel_strided(args);
-  }
+  // In these, `args.depth` counts values.
+  void multiply(StridedArgs args) const;
+  void scale_row(float word, const float* words, int64_t count, float* out) const;
+
+  /// On Arm, a bf16 sum that underflows can come out unlike x86's. This then returns false, and
+  /// the accumulators must be computed again from the start, with `args.careful`.
+  [[nodiscard]] bool multiply(MicrokernelArgs args) const;
 
   /// Whether `gemv` can read this matrix in place.
   static bool can_gemv(const ConstMatrix& b);
-  [[nodiscard]] HasTiny gemv(const GemvArgs& args) const;
+  /// Returns false where `multiply` would.
+  [[nodiscard]] bool gemv(const GemvArgs& args) const;
 
  private:
   void pad_b(int64_t rows, int64_t cols, const Panels& to) const;
 
+  template <class Body>
+  bool in_float_mode(const Body& body) const;
+  template <class Body>
+  void overwrite(const Body& body) const;
+
   const GemmKernels& kernels_;
+  const GemmKernels* flushing_;  ///< null unless denormals are flushed
 };
 
 }  // namespace slantile::cpu

@@ -14,18 +14,15 @@ ConstMatrix FloatOperands::a_memory(const Segment& segment, Range rows, Range de
   return entry_of(left_, run.entry).block(run.row, depth.begin, run.count, depth.size());
 }
 
-HasTiny FloatOperands::pack_a(const Segment& segment, Range rows, Range depth,
-                              std::byte* to) const {
+void FloatOperands::pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const {
   const int64_t stride = shape().a_row_bytes / kWordSize;
-  HasTiny tiny = false;
   segment.for_each_run(rows, [&](int64_t entry, Range entry_rows, int64_t offset) {
-    tiny |= block_.pack_a(entry_of(left_, entry), entry_rows, depth,
-                          reinterpret_cast<float*>(to) + offset * stride, stride);
+    block_.pack_a(entry_of(left_, entry), entry_rows, depth,
+                  reinterpret_cast<float*>(to) + offset * stride, stride);
   });
-  return tiny;
 }
 
-HasTiny FloatOperands::pack_b(const BlockOfB& b, std::byte* to) const {
+void FloatOperands::pack_b(const BlockOfB& b, std::byte* to) const {
   const int64_t nr = shape().nr;
   const Panels panels{reinterpret_cast<float*>(to), nr, nr * shape().b_col_bytes / kWordSize};
   // Lanes past the edge reach no output, but stale denormals in them would slow the FMAs.
@@ -33,7 +30,7 @@ HasTiny FloatOperands::pack_b(const BlockOfB& b, std::byte* to) const {
     std::fill_n(panels.data + b.matrix.cols / nr * panels.panel_stride,
                 block_.words(b.matrix.rows) * nr, 0.0F);
   }
-  return block_.pack_b(b.matrix, panels);
+  block_.pack_b(b.matrix, panels);
 }
 
 }  // namespace slantile::cpu

@@ -22,13 +22,15 @@ class FloatOperands final : public GemmOperands {
   }
   [[nodiscard]] ConstMatrix a_memory(const Segment& segment, Range rows,
                                      Range depth) const override;
-  HasTiny pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const override;
-  HasTiny pack_b(const BlockOfB& b, std::byte* to) const override;
-  void multiply(const MicrokernelArgs& args) const override { block_.multiply(args); }
+  void pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const override;
+  void pack_b(const BlockOfB& b, std::byte* to) const override;
+  [[nodiscard]] bool multiply(const MicrokernelArgs& args) const override {
+    return block_.multiply(args);
+  }
   [[nodiscard]] bool can_gemv(const ConstMatrix& b) const override {
     return BlockGemm::can_gemv(b);
   }
-  [[nodiscard]] HasTiny gemv(const GemvArgs& args, const BlockOfB& /*b*/) const override {
+  [[nodiscard]] bool gemv(const GemvArgs& args, const BlockOfB& /*b*/) const override {
     return block_.gemv(args);
   }
 

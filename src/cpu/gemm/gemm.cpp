@@ -85,7 +85,7 @@ class Gemm::TileRun {
   void pack_a(Range rows, Range depth) {
     std::byte* to = packed_a_;
     for (int64_t k = depth.begin; k < depth.end; k += shape_.kc) {
-      tiny_ |= operands_.pack_a(*tile_.segment, rows, depth.piece(k, shape_.kc), to);
+      operands_.pack_a(*tile_.segment, rows, depth.piece(k, shape_.kc), to);
       to += rows.size() * shape_.a_row_bytes;
     }
   }
@@ -100,14 +100,13 @@ class Gemm::TileRun {
     apply_epilogue(tile_.rows, tile_.cols, acc_, 0);
   }
 
-  /// Returns false, with nothing written, if tiny values leave these columns to the microkernel.
+  /// Returns false, with nothing written, if these columns must be computed again.
   bool run_gemv(Range cols) {
     for (int64_t k = 0; k < all_k_.end; k += pass_depth_) {
       const Range depth = all_k_.piece(k, pass_depth_);
       const BlockOfB b = b_block(depth, cols);
       pack_a(tile_.rows, depth);
-      if (tiny_ ||
-          operands_.gemv({packed_a_, b.matrix, acc_, cols.size(), tile_.rows.size(), k == 0}, b)) {
+      if (!operands_.gemv({packed_a_, b.matrix, acc_, cols.size(), tile_.rows.size(), k == 0}, b)) {
         return false;
       }
     }
@@ -127,19 +126,32 @@ class Gemm::TileRun {
 
     for (int64_t k = 0; k < all_k_.end; k += pass_depth_) {
       const Range depth = all_k_.piece(k, pass_depth_);
-      // Each pass packs both operands anew.
-      tiny_ = false;
       for (int64_t row = tile_.rows.begin; row < tile_.rows.end; row += space_.block_m) {
         const Range rows = tile_.rows.piece(row, space_.block_m);
         pack_a(rows, depth);
-        multiply_rows(rows, depth);
+        if (const auto col = multiply_rows(rows, depth))
+          return restart_carefully(depth, rows, *col);
       }
+    }
+  }
+
+  /// Computes again all that has not been written. Only the last pass over K writes, and it has
+  /// come as far as this column of these rows.
+  void restart_carefully(Range depth, Range rows, int64_t col) {
+    careful_ = true;
+    if (depth.end < all_k_.end) return run_blocks();
+    const Tile whole = tile_;
+    for (const Tile& rest : {Tile{whole.segment, rows, {col, whole.cols.end}},
+                             Tile{whole.segment, {rows.end, whole.rows.end}, whole.cols}}) {
+      tile_ = rest;
+      run_blocks();
     }
   }
 
   /// Multiplies the packed rows by the whole width of the tile. The first rows of a tile pack `b`,
   /// a block at a time and just before its use, while the microkernel prefetches the next block.
-  void multiply_rows(Range rows, Range depth) {
+  /// Returns the column at which it stopped, if the accumulators must be computed again.
+  std::optional<int64_t> multiply_rows(Range rows, Range depth) {
     const bool packs_b = rows.begin == tile_.rows.begin;
     const bool keeps_acc = all_k_.size() > pass_depth_;
     const bool prefetches_all = rows.size() >= kRowsToPrefetchAll;
@@ -155,7 +167,7 @@ class Gemm::TileRun {
       const std::byte* a = packed_a_;
       for (int64_t k = depth.begin; k < depth.end; k += shape_.kc) {
         const Range block = depth.piece(k, shape_.kc);
-        if (packs_b) tiny_ |= operands_.pack_b(b_block(block, cols), b);
+        if (packs_b) operands_.pack_b(b_block(block, cols), b);
         const bool ends_rows = block.end == depth.end && cols.end == tile_.cols.end;
         Lookahead out{};
         if (prefetches_all && block.end == all_k_.end) {
@@ -166,14 +178,17 @@ class Gemm::TileRun {
         const Lookahead next_b =
             packs_b ? b_lines_.at(b_after(block, cols, depth), &next_a)
                     : packed_lines_.at(ends_rows ? packed_b_ : b + b_block_bytes(), &next_a);
-        operands_.multiply(
-            {a, b, acc, block_n, rows.size(), cols.size(), block.size(), k == 0, tiny_, next_b});
+        if (!operands_.multiply({a, b, acc, block_n, rows.size(), cols.size(), block.size(), k == 0,
+                                 careful_, next_b})) {
+          return col;
+        }
         a += rows.size() * shape_.a_row_bytes;
         if (keeps_b()) b += b_block_bytes();
       }
       if (depth.end == all_k_.end) apply_epilogue(rows, cols, acc, block_n);
       if (keeps_acc) acc += rows.size() * block_n * kAccBytes;
     }
+    return {};
   }
 
   /// The part of `a` that is packed after this one.
@@ -209,7 +224,7 @@ class Gemm::TileRun {
   std::optional<IntScales> scales_;
   Range all_k_;
   int64_t pass_depth_;
-  HasTiny tiny_ = false;
+  bool careful_ = false;
 };
 
 Gemm::Gemm(const Isa& isa, const GemmOperands& operands, const Epilogue& epilogue, const Plan& plan)

@@ -49,12 +49,13 @@ class GemmOperands {
                                              Range depth) const = 0;
 
   /// These three take at most kc values of K.
-  virtual HasTiny pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const = 0;
-  virtual HasTiny pack_b(const BlockOfB& b, std::byte* to) const = 0;
-  virtual void multiply(const MicrokernelArgs& args) const = 0;
+  virtual void pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const = 0;
+  virtual void pack_b(const BlockOfB& b, std::byte* to) const = 0;
+  /// This and `gemv` return false if the accumulators must be computed again, as in BlockGemm.
+  [[nodiscard]] virtual bool multiply(const MicrokernelArgs& args) const = 0;
 
   [[nodiscard]] virtual bool can_gemv(const ConstMatrix& b) const = 0;
-  [[nodiscard]] virtual HasTiny gemv(const GemvArgs& args, const BlockOfB& b) const = 0;
+  [[nodiscard]] virtual bool gemv(const GemvArgs& args, const BlockOfB& b) const = 0;
 
   /// Operands whose accumulators are integers give their scales.
   [[nodiscard]] virtual std::optional<IntScales> scales(const Segment& /*segment*/) const {

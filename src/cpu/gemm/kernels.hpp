@@ -3,7 +3,7 @@
 //
 // All of them but AMX's keep one order of summation. K is cut into blocks of kSumBlock values. Each
 // block is one chain of f32 FMAs from +0, in order of k. The block sums are added in order,
-// starting from the first.
+// starting from the first. Where `a` is bf16, denormal operands and sums count as zero.
 //
 // Packed operands are made of 32-bit words. A word is one f32 value, or two bf16 values that follow
 // each other in K.
@@ -50,11 +50,6 @@ struct Lookahead {
   const Lookahead* next;  ///< the list that follows when these are done
 };
 
-/// Whether an operand holds a value that is not zero and is below 2^-56. AVX512-BF16's instruction
-/// flushes denormals, and only such values can lead to one. Its packers therefore report them, and
-/// its microkernels then use FMAs. All other kernels report none.
-using HasTiny = bool;
-
 /// acc[rows][cols] = (or +=) a[rows][depth] @ b[depth][cols], over at most one block of K.
 struct MicrokernelArgs {
   const std::byte* a;  ///< packed rows
@@ -65,7 +60,7 @@ struct MicrokernelArgs {
   int64_t cols;
   int64_t depth;  ///< in words
   bool first;     ///< whether to overwrite `acc` rather than add to it
-  HasTiny tiny;
+  bool careful;   ///< see BlockGemm::multiply
   Lookahead ahead;
 };
 
@@ -82,7 +77,6 @@ struct StridedArgs {
   int64_t cols;
   int64_t depth;
   bool pads_out;  ///< whether rows of `out` may be written to whole vectors
-  HasTiny tiny;
 };
 
 /// An f32 result to round to `dtype` and to pack as the `b` of a further product. Both matrices
@@ -94,7 +88,6 @@ struct RepackArgs {
   int64_t rows;
   int64_t cols;
   DType dtype;
-  HasTiny tiny;  ///< of the operands that gave `from`
 };
 
 /// acc[rows][b.cols] = (or +=) a @ b, over any number of blocks of K, with `b` read in place.
@@ -117,18 +110,16 @@ struct GemmKernels {
   int64_t strided_nr;   ///< columns of the register tile of `ukernel_strided`
   /// What completes the last word of a row of `a` that has an odd length.
   uint32_t odd_padding = 0;
-  bool flushes_denormals = false;
 
   /// The packers take any strides, but no blocked matrix. Unless its columns are adjacent, a bf16
   /// `a` has at most kc of them.
-  HasTiny (*pack_a)(const ConstMatrix& from, float* to, int64_t stride);
-  HasTiny (*pack_b)(const ConstMatrix& from, const Panels& to);
-  HasTiny (*repack_b)(const RepackArgs& args);
+  void (*pack_a)(const ConstMatrix& from, float* to, int64_t stride);
+  void (*pack_b)(const ConstMatrix& from, const Panels& to);
+  void (*repack_b)(const RepackArgs& args);
 
   void (*ukernel)(const MicrokernelArgs& args);
   void (*ukernel_strided)(const StridedArgs& args);
-  /// `acc` is of no use if `b` turns out to hold a tiny value.
-  HasTiny (*gemv)(const GemvArgs& args);
+  void (*gemv)(const GemvArgs& args);
   /// The product of one word of `a` and one row of `b`, to whole vectors.
   void (*scale_row)(float word, const float* words, int64_t count, float* out);
 
@@ -160,6 +151,8 @@ inline constexpr int kReadStreams = 8;
 
 struct KernelTable {
   GemmKernels gemm;
+  /// The microkernels and `scale_row` of `gemm`, flushing denormals in software. x86 needs none.
+  GemmKernels flushing;
   void (*epilogue)(const EpilogueArgs& args);
   double (*dot)(const ConstVector& x, const ConstVector& y);
   /// The sum of kReadStreams adjacent streams of whole cache lines, read side by side. Benchmarks

@@ -4,6 +4,7 @@
 #include "cpu/ceiling/kernel.hpp"
 #include "cpu/dot/kernel.hpp"
 #include "cpu/gemm/epilogue_kernel.hpp"
+#include "cpu/gemm/f32/flushing.hpp"
 #include "cpu/gemm/f32/gemv.hpp"
 #include "cpu/gemm/f32/pack.hpp"
 #include "cpu/gemm/f32/ukernel.hpp"
@@ -14,7 +15,7 @@ namespace slantile::cpu {
 template <class V>
 static constexpr KernelTable kernels_over() {
   return {
-      .gemm = {.shape = float_shape<V>(V::kMr, kNr<V>, V::kGemvRows, 1, 1),
+      .gemm = {.shape = float_shape(V::kMr, kNr<V>, V::kGemvRows, 1, 1),
                .word_values = 1,
                .k_step = 1,
                .k_pause = kSumBlock,
@@ -27,6 +28,7 @@ static constexpr KernelTable kernels_over() {
                .gemv = gemv<V>,
                .scale_row = scale_row<V>,
                .count_fmas = count_fmas<V>},
+      .flushing = flushing_kernels_over<V>(),
       .epilogue = epilogue<V>,
       .dot = dot<V>,
       .sum_streams = sum_streams<V>,

@@ -25,7 +25,7 @@
 //   kByElement, accumulate_lane<i>(acc, x, y)   accumulate with lane i of x in every lane
 //   kFoursRows, broadcast_four(float*)   the most rows for gemv_long.hpp, and four values
 //       repeated; `transpose` then takes Fours as well as a stride
-//   kBlockWords                     the words in a block of K, if they are not kSumBlock
+//   kChainWords                     the words in a block of the sum, if they are not kSumBlock
 #pragma once
 
 #include <cstddef>
@@ -43,26 +43,50 @@ namespace slantile::cpu {
 template <class V>
 inline constexpr int64_t kNr = int64_t{V::kLanes} * V::kNrVectors;
 
+/// The words of K that are packed at a time.
+inline constexpr int64_t kPackedWords = kSumBlock;
+
+/// Packed `a` is [kPackedWords of K][row][kPackedRow]. The padding spreads rows over the cache
+/// sets.
+inline constexpr int64_t kPackedRow = kPackedWords + 16;
+
+/// The words of one chain of FMAs.
 template <class V>
-inline constexpr int64_t kBlockWords = kSumBlock;
+inline constexpr int64_t kChainWords = kSumBlock;
 
 template <class V>
-requires(V::kBlockWords > 0) inline constexpr int64_t kBlockWords<V> = V::kBlockWords;
+requires(V::kChainWords > 0) inline constexpr int64_t kChainWords<V> = V::kChainWords;
 
-/// Packed `a` is [block of K][row][kPackedRow words]. The padding spreads rows over the cache sets.
-template <class V>
-inline constexpr int64_t kPackedRow = kBlockWords<V> + 16;
-
-template <class V>
-static constexpr KernelShape float_shape(int64_t mr, int64_t nr, int64_t gemv_rows,
-                                         int64_t word_values, double speedup) {
+SLANTILE_LOCAL constexpr KernelShape float_shape(int64_t mr, int64_t nr, int64_t gemv_rows,
+                                                 int64_t word_values, double speedup) {
   return {.mr = mr,
           .nr = nr,
-          .kc = kBlockWords<V> * word_values,
+          .kc = kPackedWords * word_values,
           .gemv_rows = gemv_rows,
-          .a_row_bytes = kPackedRow<V> * F32::kSize,
-          .b_col_bytes = kBlockWords<V> * F32::kSize,
+          .a_row_bytes = kPackedRow * F32::kSize,
+          .b_col_bytes = kPackedWords * F32::kSize,
           .speedup = speedup};
+}
+
+/// AVX512-BF16's instruction takes the high half of a word first. To keep the order of k, its
+/// kernels swap the halves of each word that they read from a matrix.
+template <class V>
+concept SwapsPairs = V::kSwapsPairs;
+
+template <class V>
+SLANTILE_LOCAL typename V::Vec in_step_order(typename V::Vec words) {
+  if constexpr (SwapsPairs<V>) return V::swap_halves(words);
+  return words;
+}
+
+/// V::transpose, with each vector in step order.
+template <class V, class Format, class Lines, class Take>
+SLANTILE_LOCAL void transpose_steps(const std::byte* from, Lines lines, const Take& take) {
+  if constexpr (SwapsPairs<V>) {
+    V::transpose_swapping(from, lines, take);
+  } else {
+    V::transpose(Format{}, from, lines, take);
+  }
 }
 
 template <class To, class From>
@@ -150,10 +174,10 @@ static void scatter(Format format, std::byte* to, int64_t stride, int64_t count,
   }
 }
 
-/// The block of packed `a` that holds this word of K.
-template <class V>
-SLANTILE_LOCAL const float* packed_block(const GemvArgs& args, int64_t word) {
-  return reinterpret_cast<const float*>(args.a) + word / kBlockWords<V> * args.rows * kPackedRow<V>;
+/// This word of K, in the first row of packed `a`.
+SLANTILE_LOCAL const float* packed_word(const GemvArgs& args, int64_t word) {
+  return reinterpret_cast<const float*>(args.a) + word / kPackedWords * args.rows * kPackedRow +
+         word % kPackedWords;
 }
 
 SLANTILE_LOCAL float* acc_row(const GemvArgs& args, int64_t row) {

@@ -56,14 +56,11 @@ bool in_sample() {
          static_cast<double>(Random(test_seed + index).bits() >> 11) < scale() * 0x1p53;
 }
 
-Family family_of(std::string_view isa) {
-  if (isa == "avx512_bf16") return Family::avx512_bf16;
-  return isa == "amx" ? Family::amx : Family::fma;
-}
+Family family_of(std::string_view isa) { return isa == "amx" ? Family::amx : Family::fma; }
 
 const std::vector<std::vector<std::string>>& families() {
   static const auto all = [] {
-    std::vector<std::vector<std::string>> groups(3);
+    std::vector<std::vector<std::string>> groups(2);
     for (const std::string& isa : chosen_isas()) {
       groups.at(static_cast<size_t>(family_of(isa))).push_back(isa);
     }

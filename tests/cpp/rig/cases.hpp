@@ -29,7 +29,7 @@ void for_seeds(int64_t count, const std::function<void(Random&)>& body);
 bool in_sample();
 
 /// Instruction sets that give the same bits.
-enum class Family : uint8_t { fma, avx512_bf16, amx };
+enum class Family : uint8_t { fma, amx };
 Family family_of(std::string_view isa);
 
 /// SLANTILE_TEST_ISAS (names between commas, all of which must be available), or info().isas, by

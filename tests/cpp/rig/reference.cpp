@@ -11,36 +11,37 @@ namespace {
 
 constexpr int64_t kChainLength = 256;
 
+float flushed(float value) {
+  return std::abs(value) < 0x1p-126F ? std::copysign(0.0F, value) : value;
+}
+
+/// A step of a bf16 chain. A result is flushed if it is below 2^-126 when rounded to 24 bits.
+float flushing_fma(float x, float y, float chain) {
+  const float result = std::fma(flushed(x), flushed(y), chain);
+  if (std::abs(result) != 0x1p-126F) return flushed(result);
+  // So near that limit, the sum is exact in f64 or differs from it by far less than f32 can show.
+  const double sum = double{flushed(x)} * flushed(y) + chain;
+  return std::abs(sum) < 0x1p-126 - 0x1p-151 ? std::copysign(0.0F, result) : result;
+}
+
+template <bool kFlush>
 float ordered_sum(const float* x, const float* y, int64_t count) {
   float total = 0;
   for (int64_t start = 0; start < count; start += kChainLength) {
     const int64_t end = std::min(count, start + kChainLength);
     float chain = 0;
-    for (int64_t k = start; k < end; ++k) chain = std::fma(x[k], y[k], chain);
-    total = start == 0 ? chain : total + chain;
-  }
-  return total;
-}
-
-float flushed(float value) {
-  return std::abs(value) < 0x1p-126F ? std::copysign(0.0F, value) : value;
-}
-
-/// A step of a native bf16 chain. Past `count`, both operands are +0.
-float native_step(const float* x, const float* y, int64_t k, int64_t count, float chain) {
-  return k < count ? flushed(std::fma(flushed(x[k]), flushed(y[k]), chain)) : chain + 0.0F;
-}
-
-float avx512_bf16_sum(const float* x, const float* y, int64_t count) {
-  float total = 0;
-  for (int64_t start = 0; start < count; start += 512) {
-    float chain = 0;
-    for (int64_t k = start; k < std::min(count, start + 512); k += 2) {
-      chain = native_step(x, y, k, count, native_step(x, y, k + 1, count, chain));
+    for (int64_t k = start; k < end; ++k) {
+      chain = kFlush ? flushing_fma(x[k], y[k], chain) : std::fma(x[k], y[k], chain);
     }
     total = start == 0 ? chain : total + chain;
+    if (kFlush) total = flushed(total);
   }
   return total;
+}
+
+/// A step of one of AMX's chains. Past `count`, both operands are +0.
+float native_step(const float* x, const float* y, int64_t k, int64_t count, float chain) {
+  return k < count ? flushed(std::fma(flushed(x[k]), flushed(y[k]), chain)) : chain + 0.0F;
 }
 
 float amx_sum(const float* x, const float* y, int64_t count) {
@@ -57,10 +58,9 @@ float amx_sum(const float* x, const float* y, int64_t count) {
   return total;
 }
 
-auto summation_of(DType a_type) {
-  const Family family = a_type == DType::bf16 ? family_of(info().isa) : Family::fma;
-  if (family == Family::fma) return ordered_sum;
-  return family == Family::amx ? amx_sum : avx512_bf16_sum;
+auto summation_of(DType a_type) -> decltype(&amx_sum) {
+  if (a_type != DType::bf16) return ordered_sum<false>;
+  return family_of(info().isa) == Family::amx ? amx_sum : ordered_sum<true>;
 }
 
 struct Sum {

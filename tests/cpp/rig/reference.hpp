@@ -13,7 +13,7 @@ struct Epilogue {
   float beta = 0;
   std::optional<Values> bias;  ///< one row
   Values out;                  ///< before the call; needed unless beta is 0
-  DType a_type = DType::bf16;  ///< only bf16 operands have a native order of summation
+  DType a_type = DType::bf16;  ///< bf16 flushes denormals, and AMX has its own order for it
 };
 
 /// The promised bits of alpha * (a @ b) + bias + beta * out, in the family that is in use.

@@ -118,6 +118,12 @@ struct Pairs : Avx512Vnni {
       halves[i] = isa_emulator::to_bf16((i % 2 == 0 ? even : odd)[i / 2]);
     return cast<Vec>(halves);
   }
+  template <class Lines, class Take>
+  static void transpose_swapping(const std::byte* from, Lines lines, const Take& take) {
+    transpose(F32{}, from, lines, [&](int64_t i, Vec v) {
+      take(i, cast<Vec>(cast<Ints>(v) << 16 | (cast<Ints>(v) >> 16 & 0xffff)));
+    });
+  }
   CALLED Vec load_first(const std::byte* from, int64_t count) {
     Vec v{};
     __builtin_memcpy(&v, from, count * Bf16::kSize);

@@ -14,7 +14,7 @@ static constexpr auto kNoPrefetch = [](const Square& /*square*/, int64_t /*step*
 
 template <class T>
 static void ukernel_amx_bf16(const MicrokernelArgs& args) {
-  multiply_block<T, Bf16>(args, kPackedRow<T> * kPairBytes, kBlockWords<T> * kPairBytes,
+  multiply_block<T, Bf16>(args, kPackedRow * kPairBytes, kPackedWords * kPairBytes,
                           args.depth / kTileSide);
 }
 
@@ -53,9 +53,9 @@ static void gemv_amx_by_columns(const GemvArgs& args) {
   for (int64_t top = 0; top < args.b.rows / 2; top += span) {
     const int64_t depth = smaller(span, args.b.rows / 2 - top);
     for (int64_t pair = 0; pair < depth; ++pair) {
-      const float* a = packed_block<T>(args, top + pair) + (top + pair) % kBlockWords<T>;
+      const float* a = packed_word(args, top + pair);
       for (int64_t row = 0; row < rows; ++row)
-        a_transposed[pair * rows + row] = a[row * kPackedRow<T>];
+        a_transposed[pair * rows + row] = a[row * kPackedRow];
     }
     const bool first = args.first && top == 0;
     for (int64_t turn = 0; turn < spacing; ++turn) {
@@ -96,9 +96,9 @@ static void gemv_amx_by_rows(const GemvArgs& args) {
       V::store(pairs[pair] + V::kLanes, load_pairs<V>(patch, pair, 1));
     }
     multiply_waiting();
-    const float* a = packed_block<T>(args, patch.top) + patch.top % kBlockWords<T>;
+    const float* a = packed_word(args, patch.top);
     waiting = {reinterpret_cast<const std::byte*>(a),
-               kPackedRow<T> * kPairBytes,
+               kPackedRow * kPairBytes,
                reinterpret_cast<const std::byte*>(pairs),
                kBf16Nr * kPairBytes,
                args.acc + patch.col * F32::kSize,
@@ -111,9 +111,8 @@ static void gemv_amx_by_rows(const GemvArgs& args) {
 }
 
 template <class V, class T>
-static HasTiny gemv_amx(const GemvArgs& args) {
+static void gemv_amx(const GemvArgs& args) {
   args.b.col_stride == Bf16::kSize ? gemv_amx_by_rows<V, T>(args) : gemv_amx_by_columns<T>(args);
-  return false;
 }
 
 template <class T>
@@ -124,12 +123,11 @@ static double count_amx_fmas(int64_t rounds, float one) {
 /// A product of one pair has the same value on vectors, so `scale_row` needs no tiles.
 template <class V, class T>
 static constexpr GemmKernels amx_bf16_kernels_over() {
-  return {.shape = float_shape<T>(kSquareSide, kBf16Nr, kTileSide, 2, 16),
+  return {.shape = float_shape(kSquareSide, kBf16Nr, kTileSide, 2, 16),
           .word_values = 2,
           .k_step = 2 * kTileSide,
           .k_pause = 2 * kTileSide,
           .strided_nr = 2 * kSquareSide,
-          .flushes_denormals = true,
           .pack_a = pack_bf16_a<V>,
           .pack_b = pack_bf16_b<V>,
           .repack_b = repack_bf16<V>,

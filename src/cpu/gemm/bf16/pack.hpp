@@ -21,9 +21,8 @@ struct Unswapped : V {
 
 /// Packs the rows from `top` on, of the columns from `left` on, element by element.
 template <class V>
-static HasTiny pack_bf16_gathering(const ConstMatrix& from, const Panels& to, int64_t top,
-                                   int64_t left) {
-  TinyCheck<V> check;
+static void pack_bf16_gathering(const ConstMatrix& from, const Panels& to, int64_t top,
+                                int64_t left) {
   for (int64_t row = top; row < from.rows; row += 2) {
     for (int64_t col = left; col < from.cols; col += V::kLanes) {
       std::byte lines[2][V::kLanes * Bf16::kSize] = {};
@@ -35,11 +34,9 @@ static HasTiny pack_bf16_gathering(const ConstMatrix& from, const Panels& to, in
                            Bf16::kSize);
         }
       }
-      V::store(panel_column<V>(to, col) + row / 2 * to.row_stride,
-               check.checked(V::pair(lines[0], lines[1])));
+      V::store(panel_column<V>(to, col) + row / 2 * to.row_stride, V::pair(lines[0], lines[1]));
     }
   }
-  return check.found();
 }
 
 /// The whole pairs of a matrix with contiguous columns, as f32 values.
@@ -51,15 +48,13 @@ SLANTILE_LOCAL ConstMatrix as_pairs(ConstMatrix matrix) {
 }
 
 template <class V>
-static HasTiny pack_bf16_b(const ConstMatrix& matrix, const Panels& panels) {
+static void pack_bf16_b(const ConstMatrix& matrix, const Panels& panels) {
   constexpr int64_t kRowsAhead = 8;
   // With copies, the compiler need not read the arguments again after each store.
   const ConstMatrix from = matrix;
   const Panels to = panels;
   int64_t whole_rows = from.rows - from.rows % 2;
-  HasTiny tiny = false;
   if (from.col_stride == Bf16::kSize) {
-    TinyCheck<V> check;
     const int64_t whole_cols = from.cols - from.cols % V::kLanes;
     for (int64_t row = 0; row < whole_rows; row += 2) {
       const std::byte* even = from.data + row * from.row_stride;
@@ -67,79 +62,62 @@ static HasTiny pack_bf16_b(const ConstMatrix& matrix, const Panels& panels) {
       for (int64_t v = 0; v < whole_cols / V::kLanes; ++v, even += V::kLanes * Bf16::kSize) {
         prefetch(even, (kRowsAhead + (v & 1)) * from.row_stride);
         V::store(target + (v >> 1) * to.panel_stride + (v & 1) * V::kLanes,
-                 check.checked(V::pair(even, even + from.row_stride)));
+                 V::pair(even, even + from.row_stride));
       }
     }
     ConstMatrix upper = from;
     upper.rows = whole_rows;
-    tiny = check.found();
-    if (whole_cols < from.cols) tiny |= pack_bf16_gathering<V>(upper, to, 0, whole_cols);
+    if (whole_cols < from.cols) pack_bf16_gathering<V>(upper, to, 0, whole_cols);
   } else if (from.row_stride == Bf16::kSize) {
-    tiny = pack_as<V, F32>(as_pairs(from), to);
+    pack_as<V, F32>(as_pairs(from), to);
   } else {
     whole_rows = 0;
   }
-  if (whole_rows < from.rows) tiny |= pack_bf16_gathering<V>(from, to, whole_rows, 0);
-  return tiny;
+  if (whole_rows < from.rows) pack_bf16_gathering<V>(from, to, whole_rows, 0);
 }
 
 template <class V>
-static HasTiny pack_bf16_a(const ConstMatrix& matrix, float* to, int64_t stride) {
+static void pack_bf16_a(const ConstMatrix& matrix, float* to, int64_t stride) {
   const ConstMatrix from = matrix;
   if (from.col_stride == Bf16::kSize) {
-    TinyCheck<V> check;
     const int64_t whole = from.cols / (2 * V::kLanes) * V::kLanes;
     for (int64_t row = 0; row < from.rows; ++row, to += stride) {
       const std::byte* source = from.data + row * from.row_stride;
       SLANTILE_NO_UNROLL
       for (int64_t at = 0; at < whole; at += V::kLanes) {
-        V::store(to + at, check.swapped(V::load(F32{}, source + at * kPairBytes)));
+        V::store(to + at, in_step_order<V>(V::load(F32{}, source + at * kPairBytes)));
       }
       if (2 * whole == from.cols) continue;
       V::store(to + whole,
-               check.swapped(V::load_first(source + whole * kPairBytes, from.cols - 2 * whole)));
+               in_step_order<V>(V::load_first(source + whole * kPairBytes, from.cols - 2 * whole)));
     }
-    return check.found();
+    return;
   }
   // The rows of the transposed matrix are paired, and the pairs transposed back.
-  HasTiny tiny = false;
   alignas(kCacheLine) float staged[kSumBlock * kBf16Nr];
   for (int64_t row = 0; row < from.rows; row += kBf16Nr) {
     const int64_t rows = smaller(kBf16Nr, from.rows - row);
-    tiny |= pack_bf16_b<V>({from.data + row * from.row_stride, DType::bf16, from.cols, rows,
-                            from.col_stride, from.row_stride},
-                           {staged, kBf16Nr, 0});
+    pack_bf16_b<V>({from.data + row * from.row_stride, DType::bf16, from.cols, rows,
+                    from.col_stride, from.row_stride},
+                   {staged, kBf16Nr, 0});
     pack_as<Unswapped<V>, F32>({reinterpret_cast<const std::byte*>(staged), DType::f32, rows,
                                 ceil_div(from.cols, 2), kPairBytes, kBf16Nr * kPairBytes},
                                {to + row * stride, stride, kBf16Nr});
   }
-  return tiny;
-}
-
-/// Slower than V::round_pair, but it keeps denormals.
-template <class V>
-static typename V::Vec round_any_pair(typename V::Vec even, typename V::Vec odd) {
-  std::byte lines[2][V::kLanes * Bf16::kSize];
-  V::store(Bf16{}, lines[0], even);
-  V::store(Bf16{}, lines[1], odd);
-  return V::pair(lines[0], lines[1]);
 }
 
 template <class V>
-static HasTiny repack_bf16(const RepackArgs& arguments) {
+static void repack_bf16(const RepackArgs& arguments) {
   const RepackArgs args = arguments;
-  TinyCheck<V> check;
   for (int64_t row = 0; row < args.rows; row += 2) {
     const float* from = args.from + row * args.stride;
     for (int64_t col = 0; col < args.cols; col += V::kLanes) {
       const typename V::Vec even = V::load(from + col);
       const typename V::Vec odd =
           row + 1 < args.rows ? V::load(from + args.stride + col) : V::zero();
-      V::store(args.to + row / 2 * args.stride + col,
-               check.checked(args.tiny ? round_any_pair<V>(even, odd) : V::round_pair(even, odd)));
+      V::store(args.to + row / 2 * args.stride + col, V::round_pair(even, odd));
     }
   }
-  return check.found();
 }
 
 }  // namespace slantile::cpu

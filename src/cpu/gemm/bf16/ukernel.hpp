@@ -9,50 +9,41 @@
 
 namespace slantile::cpu {
 
-/// Multiplies the same words with two FMAs, which keep denormals. Its tiles are smaller, to leave
-/// registers for the halves.
+/// Makes a bf16 trait keep the order of summation of the f32 kernels.
 template <class V>
-struct WithFmas : V {
+struct InFmaOrder : V {
   using Vec = typename V::Vec;
-  static constexpr int kMr = 6;
-  static constexpr int kStridedAcc = 12;
-  static constexpr int kStridedVectors = 3;
+  static constexpr bool kSwapsPairs = true;
+  static constexpr int64_t kChainWords = kSumBlock / 2;
 
-  SLANTILE_LOCAL Vec high(Vec words) { return cast<Vec>(cast<typename V::Ints>(words) & -0x10000); }
-  SLANTILE_LOCAL Vec low(Vec words) { return cast<Vec>(cast<typename V::Ints>(words) << 16); }
-  SLANTILE_LOCAL Vec accumulate(Vec acc, Vec x, Vec y) {
-    return V::fma(low(x), low(y), V::fma(high(x), high(y), acc));
+  SLANTILE_LOCAL Vec pair(const std::byte* even, const std::byte* odd) {
+    return V::pair(odd, even);
+  }
+  SLANTILE_LOCAL Vec round_pair(Vec even, Vec odd) { return V::round_pair(odd, even); }
+  SLANTILE_LOCAL Vec swap_halves(Vec words) {
+    using Words = uint32_t __attribute__((vector_size(64)));
+    return cast<Vec>(cast<Words>(words) << 16 | cast<Words>(words) >> 16);
   }
 };
 
-template <class V>
-static void ukernel_bf16(const MicrokernelArgs& args) {
-  args.tiny ? ukernel<WithFmas<V>>(args) : ukernel<V>(args);
-}
-
-template <class V>
-static void ukernel_strided_bf16(const StridedArgs& args) {
-  args.tiny ? ukernel_strided<WithFmas<V>>(args) : ukernel_strided<V>(args);
-}
-
-template <class V>
+template <class Trait>
 static constexpr GemmKernels bf16_kernels_over() {
+  using V = InFmaOrder<Trait>;
   static_assert(V::kLanes == kBlockWidth && kNr<V> == kBf16Nr);
-  return {.shape = float_shape<V>(V::kMr, kNr<V>, V::kGemvRows, 2, 2),
+  return {.shape = float_shape(V::kMr, kNr<V>, V::kGemvRows, 2, 2),
           .word_values = 2,
           .k_step = 2,
-          .k_pause = 2 * kBlockWords<V>,
+          .k_pause = 2 * kChainWords<V>,
           .strided_nr = int64_t{V::kStridedVectors} * V::kLanes,
           // Times the +0 in `b`, this -0 leaves every sum as it is, even one of -0.
-          .odd_padding = SwapsPairs<V> ? 0x8000 : 0,
-          .flushes_denormals = !SwapsPairs<V>,
+          .odd_padding = 0x8000,
           .pack_a = pack_bf16_a<V>,
           .pack_b = pack_bf16_b<V>,
           .repack_b = repack_bf16<V>,
-          .ukernel = ukernel_bf16<V>,
-          .ukernel_strided = ukernel_strided_bf16<V>,
+          .ukernel = ukernel<V>,
+          .ukernel_strided = ukernel_strided<V>,
           .gemv = gemv_bf16<V>,
-          .scale_row = SwapsPairs<V> ? scale_row<WithFmas<V>> : scale_row<V>,
+          .scale_row = scale_row<V>,
           .count_fmas = count_fmas<V>};
 }
 

@@ -12,7 +12,7 @@ SLANTILE_LOCAL void accumulate_column(const float* a, typename V::Vec b,
                                       typename V::Vec (&acc)[kRows]) {
   SLANTILE_UNROLL
   for (int64_t row = 0; row < kRows; ++row) {
-    acc[row] = V::accumulate(acc[row], V::broadcast(a[row * kPackedRow<V>]), b);
+    acc[row] = V::accumulate(acc[row], V::broadcast(a[row * kPackedRow]), b);
   }
 }
 
@@ -36,7 +36,7 @@ struct Chain {
 };
 
 template <class V, class Format, int kRows, int64_t kChains>
-static HasTiny run_chains(const Chain<V> (&chains)[kChains], int64_t depth, int64_t stride) {
+static void run_chains(const Chain<V> (&chains)[kChains], int64_t depth, int64_t stride) {
   constexpr int64_t kRun = V::kRunBytes / Format::kSize;
   constexpr int64_t kRunsPerLine = kCacheLine / V::kRunBytes;
   constexpr int64_t kPrefetchesPerRun = V::kLanes / kRunsPerLine;
@@ -47,7 +47,6 @@ static HasTiny run_chains(const Chain<V> (&chains)[kChains], int64_t depth, int6
     for (auto& sum : of_chain) sum = V::zero();
   }
 
-  TinyCheck<V> check;
   int64_t k = 0;
   SLANTILE_NO_UNROLL
   for (; k + kRun <= depth; k += kRun) {
@@ -58,9 +57,10 @@ static HasTiny run_chains(const Chain<V> (&chains)[kChains], int64_t depth, int6
       const float* a = chains[c].a + k;
       SLANTILE_UNROLL
       for (int64_t line = 0; line < kPrefetchesPerRun; ++line) prefetch(b, turn + line * stride);
-      V::transpose(Format{}, b, stride, [&](int64_t i, typename V::Vec v) SLANTILE_INLINE_LAMBDA {
-        accumulate_column<V, kRows>(a + i, check.swapped(v), acc[c]);
-      });
+      transpose_steps<V, Format>(b, stride,
+                                 [&](int64_t i, typename V::Vec v) SLANTILE_INLINE_LAMBDA {
+                                   accumulate_column<V, kRows>(a + i, v, acc[c]);
+                                 });
     }
   }
   SLANTILE_UNROLL
@@ -71,40 +71,38 @@ static HasTiny run_chains(const Chain<V> (&chains)[kChains], int64_t depth, int6
   for (; k < depth; ++k) {
     for (const Chain<V>& chain : chains) {
       const auto v =
-          check.swapped(gather<V>(Format{}, chain.b + k * Format::kSize, stride, V::kLanes));
+          in_step_order<V>(gather<V>(Format{}, chain.b + k * Format::kSize, stride, V::kLanes));
       for (int64_t row = 0; row < kRows; ++row) {
         chain.acc[row] =
-            V::accumulate(chain.acc[row], V::broadcast(chain.a[row * kPackedRow<V> + k]), v);
+            V::accumulate(chain.acc[row], V::broadcast(chain.a[row * kPackedRow + k]), v);
       }
     }
   }
-  return check.found();
 }
 
 /// Up to kBlocksPerPass blocks of K from `k` on, for the columns col[c] + lane * spacing.
 template <class V, class Format, int kRows, int64_t kChains>
-static HasTiny gemv_column_group(const GemvArgs& args, const int64_t (&col)[kChains],
-                                 int64_t spacing, int64_t k) {
+static void gemv_column_group(const GemvArgs& args, const int64_t (&col)[kChains], int64_t spacing,
+                              int64_t k) {
   const int64_t stride = args.b.col_stride;
-  const int64_t depth = smaller(args.b.rows - k, kBlocksPerPass * kBlockWords<V>);
-  const int64_t whole = depth / kBlockWords<V>;
-  const int64_t blocks = ceil_div(depth, kBlockWords<V>);
+  const int64_t depth = smaller(args.b.rows - k, kBlocksPerPass * kChainWords<V>);
+  const int64_t whole = depth / kChainWords<V>;
+  const int64_t blocks = ceil_div(depth, kChainWords<V>);
   // Columns a whole number of pages apart share their cache sets, and one vector of them already
   // fills all the ways. So each chain then runs a block ahead of the last.
   const int64_t skew = stride % 4096 == 0 ? 1 : 0;
 
   typename V::Vec acc[kChains][kBlocksPerPass][kRows];
-  HasTiny tiny = false;
   for (int64_t turn = 0; turn < blocks; ++turn) {
     Chain<V> chains[kChains];
     for (int64_t c = 0; c < kChains; ++c) {
       const int64_t block = turn < whole ? (turn + c * skew) % whole : turn;
-      const int64_t at = k + block * kBlockWords<V>;
-      chains[c] = {packed_block<V>(args, at), args.b.data + (col[c] * stride + at * Format::kSize),
+      const int64_t at = k + block * kChainWords<V>;
+      chains[c] = {packed_word(args, at), args.b.data + (col[c] * stride + at * Format::kSize),
                    acc[c][block]};
     }
-    tiny |= run_chains<V, Format, kRows>(
-        chains, turn < whole ? kBlockWords<V> : depth % kBlockWords<V>, spacing * stride);
+    run_chains<V, Format, kRows>(chains, turn < whole ? kChainWords<V> : depth % kChainWords<V>,
+                                 spacing * stride);
   }
   const bool first = args.first && k == 0;
   for (int64_t c = 0; c < kChains; ++c) {
@@ -116,29 +114,26 @@ static HasTiny gemv_column_group(const GemvArgs& args, const int64_t (&col)[kCha
       scatter<V>(F32{}, totals, spacing * F32::kSize, V::kLanes, total);
     }
   }
-  return tiny;
 }
 
 /// Each lane takes its own run of adjacent columns, one after another. However short the columns
 /// are, it then reads one long sequential stream.
 template <class V, class Format, int kRows>
-static HasTiny gemv_by_columns(const GemvArgs& args) {
+static void gemv_by_columns(const GemvArgs& args) {
   constexpr int64_t kChains = kChainsFor<V, Format>;
   int64_t done = 0;
-  HasTiny tiny = false;
   if constexpr (InFours<V, kRows>) {
     done = args.b.rows / kFourBlocks<V> * kFourBlocks<V>;
-    tiny = gemv_in_fours<V, Format, kRows>(args, done);
+    gemv_in_fours<V, Format, kRows>(args, done);
   }
   const int64_t spacing = args.b.cols / (kChains * V::kLanes);
   for (int64_t turn = 0; turn < spacing && done < args.b.rows; ++turn) {
     int64_t col[kChains];
     for (int64_t c = 0; c < kChains; ++c) col[c] = c * V::kLanes * spacing + (turn + c) % spacing;
-    for (int64_t k = done; k < args.b.rows; k += kBlocksPerPass * kBlockWords<V>) {
-      tiny |= gemv_column_group<V, Format, kRows>(args, col, spacing, k);
+    for (int64_t k = done; k < args.b.rows; k += kBlocksPerPass * kChainWords<V>) {
+      gemv_column_group<V, Format, kRows>(args, col, spacing, k);
     }
   }
-  return tiny;
 }
 
 // --- `b` with contiguous rows, plain or blocked.
@@ -190,9 +185,9 @@ static void gemv_by_rows(const GemvArgs& args) {
     // A narrow strip is too short a stream for the hardware, so it is fetched a whole sweep ahead.
     const int64_t width = cols * Format::kSize;
     const int64_t bytes_ahead = blocked ? 3 * kBytesAhead : width <= 2048 ? width : kBytesAhead;
-    for (int64_t top = 0; top < b.rows; top += kBlockWords<V>) {
-      const int64_t depth = smaller(kBlockWords<V>, b.rows - top);
-      const float* a = packed_block<V>(args, top);
+    for (int64_t top = 0; top < b.rows; top += kChainWords<V>) {
+      const int64_t depth = smaller(kChainWords<V>, b.rows - top);
+      const float* a = packed_word(args, top);
       for (int64_t k = 0; k < depth; k += sweep_rows) {
         for (int64_t col = 0; col < cols; col += kCols) {
           const int64_t offset =
@@ -216,7 +211,7 @@ static void gemv_by_rows(const GemvArgs& args) {
 }
 
 template <class V>
-static HasTiny gemv(const GemvArgs& args) {
+static void gemv(const GemvArgs& args) {
   with_format(args.b.dtype, [&]<class Format>(Format /*format*/) {
     with_constant<V::kGemvRows>(args.rows, [&](auto rows) {
       if (args.b.col_stride == Format::kSize) {
@@ -226,7 +221,6 @@ static HasTiny gemv(const GemvArgs& args) {
       }
     });
   });
-  return false;
 }
 
 }  // namespace slantile::cpu

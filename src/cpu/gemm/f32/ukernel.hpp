@@ -33,8 +33,7 @@ SLANTILE_LOCAL void panel_step(const float* a, const float* b,
   for (int64_t v = 0; V::kPrefetchPanel && v < V::kNrVectors; ++v) {
     prefetch(b + v * V::kLanes, kStepsAhead * kNr<V> * F32::kSize);
   }
-  ukernel_step<V>([a](int64_t row) SLANTILE_INLINE_LAMBDA { return a[row * kPackedRow<V>]; }, b,
-                  acc);
+  ukernel_step<V>([a](int64_t row) SLANTILE_INLINE_LAMBDA { return a[row * kPackedRow]; }, b, acc);
 }
 
 /// kLanes steps from one load of each row of `a`. Only one vector of `b` is live at a time.
@@ -43,7 +42,7 @@ SLANTILE_LOCAL void multiply_by_elements(const float* a, const float* b,
                                          typename V::Vec (&acc)[kRows][V::kNrVectors]) {
   typename V::Vec factors[kRows];
   SLANTILE_UNROLL
-  for (int64_t row = 0; row < kRows; ++row) factors[row] = V::load(a + row * kPackedRow<V>);
+  for (int64_t row = 0; row < kRows; ++row) factors[row] = V::load(a + row * kPackedRow);
   for_constants<V::kLanes>([&](auto step) SLANTILE_INLINE_LAMBDA {
     constexpr int kStep = decltype(step)::value;
     SLANTILE_UNROLL
@@ -57,12 +56,19 @@ SLANTILE_LOCAL void multiply_by_elements(const float* a, const float* b,
   });
 }
 
+/// One block of the sum.
+struct SumBlock {
+  int64_t depth;
+  int64_t acc_stride;
+  bool first;
+};
+
 template <class V, int kRows>
-static void ukernel_tile(const float* a, const float* b, float* totals, const MicrokernelArgs& args,
+static void ukernel_tile(const float* a, const float* b, float* totals, const SumBlock& block,
                          Lookahead& ahead, int64_t wanted_burst) {
   // Narrower vectors consume so few bytes in kSteps that one line at a time keeps up.
   const int64_t burst = V::kLanes >= 16 ? wanted_burst : 1;
-  const int64_t stride = args.acc_stride;
+  const int64_t stride = block.acc_stride;
   typename V::Vec acc[kRows][V::kNrVectors];
   SLANTILE_UNROLL
   for (int64_t row = 0; row < kRows; ++row) {
@@ -73,9 +79,9 @@ static void ukernel_tile(const float* a, const float* b, float* totals, const Mi
     }
   }
 
-  const float* const end = a + args.depth;
+  const float* const end = a + block.depth;
   while (ahead.count < burst && ahead.next != nullptr) ahead = *ahead.next;
-  const int64_t lines = smaller(ahead.count / burst, args.depth / kSteps) * burst;
+  const int64_t lines = smaller(ahead.count / burst, block.depth / kSteps) * burst;
   const auto advance = [&]() SLANTILE_INLINE_LAMBDA {
     if constexpr (ByElement<V>) {
       static_assert(V::kLanes == kSteps);
@@ -99,13 +105,13 @@ static void ukernel_tile(const float* a, const float* b, float* totals, const Mi
   }
   ahead.offsets += lines;
   ahead.count -= lines;
-  const float* const end_of_steps = end - args.depth % kSteps;
+  const float* const end_of_steps = end - block.depth % kSteps;
   SLANTILE_NO_UNROLL
   while (a != end_of_steps) advance();
   SLANTILE_NO_UNROLL
   for (; a != end; ++a, b += kNr<V>) panel_step<V, kRows>(a, b, acc);
 
-  const bool first = args.first;
+  const bool first = block.first;
   SLANTILE_UNROLL
   for (int64_t row = 0; row < kRows; ++row) {
     SLANTILE_UNROLL
@@ -123,13 +129,18 @@ static void ukernel(const MicrokernelArgs& args) {
       ceil_div(args.rows, V::kMr) * ceil_div(args.cols, kNr<V>) * ceil_div(args.depth, kSteps);
   const int64_t burst = smaller(1 + (ahead.count - 1) / (turns + 1), 8);
   for (int64_t col = 0; col < args.cols; col += kNr<V>) {
-    const float* b = reinterpret_cast<const float*>(args.b) + col * kBlockWords<V>;
+    const float* b = reinterpret_cast<const float*>(args.b) + col * kPackedWords;
     for (int64_t row = 0; row < args.rows;) {
-      const float* a = reinterpret_cast<const float*>(args.a) + row * kPackedRow<V>;
+      const float* a = reinterpret_cast<const float*>(args.a) + row * kPackedRow;
       float* totals = reinterpret_cast<float*>(args.acc) + row * args.acc_stride + col;
       const int64_t rows = next_tile_size(args.rows - row, V::kMr);
       with_constant<V::kMr>(rows, [&](auto count) {
-        ukernel_tile<V, decltype(count)::value>(a, b, totals, args, ahead, burst);
+        for (int64_t k = 0; k < args.depth; k += kChainWords<V>) {
+          const SumBlock block{smaller(kChainWords<V>, args.depth - k), args.acc_stride,
+                               args.first && k == 0};
+          ukernel_tile<V, decltype(count)::value>(a + k, b + k * kNr<V>, totals, block, ahead,
+                                                  burst);
+        }
       });
       row += rows;
     }

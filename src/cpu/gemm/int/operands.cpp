@@ -47,15 +47,14 @@ void IntOperands::pack_row(int64_t row, int64_t first, PackedIntRow& to) const {
   kernels_.pack_a(codes, scales.data(), to);
 }
 
-HasTiny IntOperands::pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const {
+void IntOperands::pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const {
   auto* packed = reinterpret_cast<PackedIntRow*>(to);
   segment.for_each_run(rows, [&](int64_t /*entry*/, Range run, int64_t /*offset*/) {
     for (int64_t row = run.begin; row < run.end; ++row) pack_row(row, depth.begin, *packed++);
   });
-  return false;
 }
 
-HasTiny IntOperands::pack_b(const BlockOfB& b, std::byte* to) const {
+void IntOperands::pack_b(const BlockOfB& b, std::byte* to) const {
   const auto entry = static_cast<size_t>(b.entry);
   const Range words{b.k / kWordValues, b.k / kWordValues + b.matrix.rows};
   const int64_t last_strip = (b.matrix.cols - 1) / kBlockWidth * kBlockWidth;
@@ -69,18 +68,18 @@ HasTiny IntOperands::pack_b(const BlockOfB& b, std::byte* to) const {
       kernels_.pack_b(block.view(), words.size(), col, to);
     }
   }
-  return false;
 }
 
-void IntOperands::multiply(const MicrokernelArgs& args) const {
+bool IntOperands::multiply(const MicrokernelArgs& args) const {
   MicrokernelArgs in_words = args;
   in_words.depth /= kWordValues;
   kernels_.ukernel(in_words);
+  return true;
 }
 
-HasTiny IntOperands::gemv(const GemvArgs& args, const BlockOfB& b) const {
+bool IntOperands::gemv(const GemvArgs& args, const BlockOfB& b) const {
   kernels_.gemv(args, strips_at(packed_[static_cast<size_t>(b.entry)], b.col, b.k / kWordValues));
-  return false;
+  return true;
 }
 
 std::optional<IntScales> IntOperands::scales(const Segment& segment) const {

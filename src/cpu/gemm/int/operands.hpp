@@ -25,11 +25,11 @@ class IntOperands final : public GemmOperands {
   [[nodiscard]] ConstMatrix b_of(const Segment& segment) const override;
   [[nodiscard]] ConstMatrix a_memory(const Segment& segment, Range rows,
                                      Range depth) const override;
-  HasTiny pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const override;
-  HasTiny pack_b(const BlockOfB& b, std::byte* to) const override;
-  void multiply(const MicrokernelArgs& args) const override;
+  void pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const override;
+  void pack_b(const BlockOfB& b, std::byte* to) const override;
+  [[nodiscard]] bool multiply(const MicrokernelArgs& args) const override;
   [[nodiscard]] bool can_gemv(const ConstMatrix& /*b*/) const override { return plain_.empty(); }
-  [[nodiscard]] HasTiny gemv(const GemvArgs& args, const BlockOfB& b) const override;
+  [[nodiscard]] bool gemv(const GemvArgs& args, const BlockOfB& b) const override;
   [[nodiscard]] std::optional<IntScales> scales(const Segment& segment) const override;
 
  private:

@@ -26,6 +26,20 @@ struct Avx512Bf16 : Avx512 {
   SLANTILE_LOCAL Vec round_pair(Vec even, Vec odd) {
     return zip(cast<__m256i>(_mm512_cvtneps_pbh(even)), cast<__m256i>(_mm512_cvtneps_pbh(odd)));
   }
+  /// `transpose` with the halves of each word swapped, which its last shuffles do at no cost.
+  template <class Lines, class Take>
+  SLANTILE_LOCAL void transpose_swapping(const std::byte* from, Lines lines, const Take& take) {
+    __m512i upper[4];
+    __m512i lower[4];
+    transpose_lanes(from, lines, upper);
+    transpose_lanes(from + line_offset(lines, 8), lines, lower);
+    const Ints words{0, 1, 2, 3, 8, 9, 10, 11, 16, 17, 18, 19, 24, 25, 26, 27};
+    SLANTILE_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const auto order = cast<__m512i>((words + i / 4 * 4) * 0x20002 + 1);
+      take(i, cast<Vec>(_mm512_permutex2var_epi16(upper[i % 4], order, lower[i % 4])));
+    }
+  }
   SLANTILE_LOCAL Vec load_first(const std::byte* from, int64_t count) {
     return _mm512_castsi512_ps(_mm512_maskz_loadu_epi16((1U << count) - 1, from));
   }
