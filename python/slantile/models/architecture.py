@@ -1,5 +1,10 @@
-"""The models that can be quantised, and the sites in a block where an input is transformed."""
+"""The architectures that can be quantised, and how their configs are read.
 
+A site is an input that some linear layers of a block share. It is transformed and quantised once.
+"""
+
+import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +41,31 @@ def read_fields(path: Path) -> dict[str, Any]:
     return fields
 
 
+def with_rope_scaling(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields with transformers 5's `rope_parameters` in the spelling that 4 reads as well."""
+    rest = {key: value for key, value in fields.items() if key != "rope_parameters"}
+    if not (rope := dict(fields.get("rope_scaling") or fields.get("rope_parameters") or {})):
+        return rest
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise ValueError("rope_parameters for each type of layer are not supported")
+    rest |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    return rest | {"rope_scaling": {"rope_type": rope.get("type", "default")} | rope}
+
+
+def _config(fields: dict[str, Any]) -> Any:
+    if "configuration_files" in fields:
+        raise ValueError("configuration_files, which names other configs, is not supported")
+    # AutoConfig applies some of its rules only to a file, such as that of Mistral's layer_types.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(with_rope_scaling(fields)))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    has_full_layers = "full_attention" in (fields.get("layer_types") or ())
+    if config.model_type == "mistral" and config.sliding_window and has_full_layers:
+        raise ValueError("a mistral model with layer_types needs a newer transformers")
+    config.name_or_path = ""
+    return config
+
+
 def skeleton(folder: Path, stored_blocks: int) -> Any:
     """The folder's transformers model in float32, with no memory for its parameters."""
     path = folder / "config.json"
@@ -47,19 +77,19 @@ def skeleton(folder: Path, stored_blocks: int) -> Any:
     for key in ("quantization_config", "auto_map", "attn_implementation", "_attn_implementation"):
         fields.pop(key, None)
     try:
-        config = transformers.AutoConfig.for_model(**fields)
+        config = _config(fields)
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, attn_implementation="sdpa"
             )
         model.model.rotary_emb = type(model.model.rotary_emb)(config=model.config)
-    except Exception as error:  # transformers rejects a bad field in many ways
+    except Exception as error:  # transformers rejects a bad field with many kinds of exception.
         raise ValueError(f"{path} does not describe a model: {error!r}") from None
     return model.eval().requires_grad_(False)
 
 
 def factor_sizes(model: Any) -> list[tuple[int, int]]:
-    """Of each site's transform. The attention's output is split into heads by their width."""
+    """The sizes of each site's Kronecker factors. For the attention's output: heads and width."""
     config, width = model.config, model.model.layers[0].self_attn.head_dim
     sizes = {}
     for name in ("hidden_size", "intermediate_size"):
