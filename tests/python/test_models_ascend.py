@@ -76,6 +76,15 @@ def test_a_mixed_checkpoint_loads(kind, format, clip, tmp_path):
     assert distance(*weights) < 0.01
 
 
+def test_the_zero_point_of_8_bit_weights_is_refused_too(tmp_path):
+    offset = torch.ones(64, 1, dtype=torch.int8)
+    write(
+        tmp_path, MXFP4, lambda t: t.update({"model.layers.0.mlp.down_proj.weight_offset": offset})
+    )
+    with pytest.raises(ValueError, match=r"down_proj\.weight_offset is not zero"):
+        models.load(tmp_path)
+
+
 def test_another_type_is_refused_by_name(tmp_path):
     write(tmp_path, INT4)
     edit_json(tmp_path / DESCRIPTION, lambda d: d.update({"lm_head.weight": "W4A8_DYNAMIC"}))
@@ -88,6 +97,7 @@ def test_another_type_is_refused_by_name(tmp_path):
     [
         ("weight", torch.full((96, 64), 9, dtype=torch.int8), "codes outside -8 to 7"),
         ("weight", torch.zeros((96, 32), dtype=torch.int8), r"calls for \[96, 64\]"),
+        ("weight_offset", torch.eye(96, 1), r"up_proj\.weight_offset is not zero"),
         ("left_trans", torch.eye(4), "sizes multiply to 64"),
         ("clip_ratio", torch.tensor([torch.nan]), "up_proj: clip_ratio"),
     ],

@@ -46,7 +46,11 @@ class AscendReader(Reader):
         super().__init__(folder, sorted(folder.glob("*.safetensors")))
         if not self.tensors.files:
             raise ValueError(f"{folder} has {DESCRIPTION}, but no .safetensors file")
-        self.tensors.unread -= {n for n in self.tensors.files if n.endswith(".weight_offset")}
+        for name in self.tensors.files:
+            if name.endswith(".weight_offset") and self.tensors.get(name, None, None).any():
+                raise ValueError(
+                    f"{folder}: {name} is not zero; expected symmetric weights, with no zero point"
+                )
 
     def _integers(self, name: str, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
         codes = self.tensors.get(name, shape, [torch.int8])
