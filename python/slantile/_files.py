@@ -13,6 +13,8 @@ from typing import Any
 
 import safetensors
 
+TEMPORARY_PREFIX = ".slantile-"
+
 
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
@@ -25,6 +27,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def first_bytes(path: Path) -> bytes:
+    """The start of a file. Raises if the file is only Git LFS's pointer to the real one."""
     with path.open("rb") as file:
         head = file.read(128)
     if head.startswith(b"version https://git-lfs"):
@@ -42,6 +45,19 @@ def open_safetensors(path: Path, framework: str = "np") -> Iterator[Any]:
         raise ValueError(f"{path} cannot be read as a .safetensors file: {error}") from None
 
 
+def copy_permissions(old: Path, new: Path) -> None:
+    """Gives `new` the mode, the access list and, as far as we may, the owner and group of `old`."""
+    before = old.stat()
+    for owner, group in ((-1, before.st_gid), (before.st_uid, -1)):
+        with contextlib.suppress(OSError):
+            os.chown(new, owner, group)
+    shutil.copystat(old, new)
+    os.utime(new)  # copystat has copied the times too.
+    if new.stat().st_gid != before.st_gid:
+        # What the old group was allowed must not pass to another one.
+        new.chmod(stat.S_IMODE(before.st_mode) & ~stat.S_IRWXG)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary path that becomes `path` if the block succeeds, and otherwise disappears.
@@ -54,17 +70,21 @@ def replacing(path: Path) -> Iterator[Path]:
     if target.exists() and not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
     try:
-        folder = Path(tempfile.mkdtemp(prefix=".slantile-", dir=target.parent))
+        folder = Path(tempfile.mkdtemp(prefix=TEMPORARY_PREFIX, dir=target.parent))
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     try:
         draft = folder / path.name
         draft.touch()
-        mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
+        # Some writers replace the draft with a file that has a mode of their own.
+        default_mode = stat.S_IMODE(draft.stat().st_mode)
         yield draft
         with draft.open("rb") as file:
             os.fsync(file.fileno())
-        draft.chmod(mode)
+        if target.exists():
+            copy_permissions(target, draft)
+        else:
+            draft.chmod(default_mode)
         draft.replace(target)
     finally:
         shutil.rmtree(folder)

@@ -4,9 +4,11 @@ import contextlib
 import copy
 import errno
 import json
+import os
 import resource
 import shutil
 import signal
+import stat
 import types
 
 import pytest
@@ -23,8 +25,9 @@ from tiny_models import (
     torch,
 )
 
+import slantile as st
 from slantile import _core, models
-from slantile.models import evaluation, text
+from slantile.models import evaluation, loading, text
 from slantile.torch import FlatQuantLinear
 
 safetensors = pytest.importorskip("safetensors.torch")
@@ -224,6 +227,63 @@ def test_only_a_checkpoint_is_replaced_and_only_by_force(source, damaged, tmp_pa
     (tmp_path / "new.partial" / "mine").touch()
     with pytest.raises(ValueError, match="holds something else"):
         quantize(source, tmp_path / "new")
+
+
+def test_the_users_files_in_the_work_folder_are_kept(source, tmp_path):
+    work = tmp_path / "out.partial"
+
+    def add_files(_):
+        (work / "replaced").mkdir(exist_ok=True)
+        for name in ("block-notes.json", "replaced/log", "model/README"):
+            (work / name).write_text("mine")
+
+    (tmp_path / "out").mkdir()
+    quantize(source, tmp_path / "out", add_files)
+    left = {str(path): data for path, data in contents(work).items()}
+    assert left == {"block-notes.json": b"mine", "replaced": False, "replaced/log": b"mine"}
+    assert (tmp_path / "out" / "README").read_text() == "mine"
+
+
+def test_permissions_are_kept_during_the_work_and_after_it(source, tmp_path):
+    output, seen = tmp_path / "out", set()
+
+    def mode(path):
+        return stat.S_IMODE(path.stat().st_mode)
+
+    output.mkdir(0o700)
+    quantize(source, output, lambda _: seen.add(mode(tmp_path / "out.partial")))
+    assert seen == {mode(output)} == {0o700}
+
+    group = 1 if os.geteuid() == 0 else max([os.getegid(), *os.getgroups()])
+    os.chown(output, -1, group)
+    output.chmod(0o750)
+    (output / "outer.safetensors").chmod(0o600)
+    quantize(source, output, force=True)
+    assert (mode(output), output.stat().st_gid) == (0o750, group)
+    assert mode(output / "outer.safetensors") == 0o600
+
+
+def test_every_chat_template_is_kept(source, tmp_path):
+    source, output = shutil.copytree(source, tmp_path / "source"), tmp_path / "out"
+    (source / "chat_template.jinja").write_text("plain")
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools[0].name }}")
+    for force in (False, True):
+        tokenizer = models.load_tokenizer(quantize(source, output, force=force))
+        chat = [{"role": "user", "content": "Hi"}]
+        assert tokenizer.apply_chat_template(chat, [{"name": "add"}], tokenize=False) == "add"
+    (output / "additional_chat_templates" / "mine.jinja").touch()
+    with pytest.raises(ValueError, match=r"holds additional_chat_templates/mine\.jinja"):
+        quantize(source, output, force=True)
+
+
+def test_a_gpu_is_used_only_when_asked(finished, monkeypatch):
+    info = st.info() | {"cuda": True}
+    monkeypatch.setattr(st, "info", lambda: info)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert loading.choose_device("cuda").type == "cuda"
+    assert models.load(finished).device.type == "cpu"
 
 
 def test_a_full_disk_keeps_the_finished_blocks(source, finished, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import json
 import pydoc_data.topics
 import shlex
 import shutil
+import types
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from slantile.bench import suite
 from slantile.bench.suites import model as model_suite
 from slantile.bench.timer import Timer
 from slantile.cli import main
+from slantile.models import storage
 
 QUICK = "--samples 4 --length 32 --steps 1"
 
@@ -71,6 +73,57 @@ def test_eval_compares_with_the_original(run):
         f"{both['original']['perplexity']:.3f}"
         in run(f"eval out {command} --original elsewhere").out
     )
+
+
+BRIEFLY = "--text source/text --samples 1 --length 16 --json"
+
+
+def retrain(folder):
+    model = build()
+    model.lm_head.weight.mul_(2)
+    return save(model, folder)
+
+
+def test_eval_notices_that_the_original_has_changed(run):
+    retrain("source")
+    out, err = run(f"eval out {BRIEFLY}", 1)
+    assert (out, err.count("\n")) == ("", 1)
+    assert "other weights" in err
+    assert "original" not in json.loads(run(f"eval out {BRIEFLY} --alone").out)
+    out, err = run(f"eval out {BRIEFLY} --original source")
+    assert "original" in json.loads(out)
+    assert "other weights" in err
+
+    edit_json(Path("out/slantile.json"), lambda manifest: manifest["about"].pop("model"))
+    assert "original" in json.loads(run(f"eval out {BRIEFLY}").out)
+
+
+def test_eval_recognises_the_original_of_a_released_checkpoint(run):
+    checkpoint = Path(__file__).parent / "fixtures" / "0.2.0" / "w4a8"
+    out, err = run(f"eval {checkpoint} {BRIEFLY}")
+    assert ("original" in json.loads(out), err) == (True, "")
+
+
+def test_eval_fetches_the_revision_that_was_quantised(run, monkeypatch):
+    """The hub is a folder of commits here, and serves the last one by default."""
+
+    def snapshot(name, revision=None, allow_patterns=None):
+        return Path("hub", revision or max(commit.name for commit in Path("hub").iterdir()))
+
+    def file(name, filename, revision=None):
+        return snapshot(name, revision) / filename
+
+    hub = types.SimpleNamespace(snapshot_download=snapshot, hf_hub_download=file)
+    monkeypatch.setattr(storage, "huggingface_hub", hub)
+    shutil.copytree("source", f"hub/{'1' * 40}")
+    run(f"quantize owner/name -o new --text source/text {QUICK}")
+    retrain(f"hub/{'2' * 40}")
+    original = json.loads(run(f"eval new {BRIEFLY}").out)["original"]
+    expected = json.loads(run(f"eval source {BRIEFLY}").out)["model"]
+    assert original["perplexity"] == expected["perplexity"]
+
+    edit_json(Path("new/slantile.json"), lambda manifest: manifest["about"].pop("revision"))
+    assert "other weights" in run(f"eval new {BRIEFLY}", 1).err
 
 
 @pytest.mark.parametrize("folder", ["out", "source"])

@@ -1,4 +1,4 @@
-"""`slantile eval`."""
+"""`slantile eval`: measures a model's perplexity and speed, beside those of its original."""
 
 import argparse
 import functools
@@ -13,21 +13,21 @@ _PROMPT_TOKENS, _NEW_TOKENS, _TIMING_ROUNDS = 512, 16, 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model_common.add_model_options(parser, "quantised or not")
+    model_common.add_model_options(parser, "a model, quantised or not")
     parser.add_argument("--text", type=Path, required=True, metavar="FILE", help="UTF-8 text")
     parser.add_argument(
         "--samples",
         type=common.size,
         default=16,
         metavar="N",
-        help="sequences from it (default: 16)",
+        help="sequences to take from the text (default: 16)",
     )
     parser.add_argument(
         "--length",
         type=common.size,
         default=1024,
         metavar="N",
-        help="tokens in each (default: 1024)",
+        help="tokens in each sequence (default: 1024)",
     )
     beside = parser.add_mutually_exclusive_group()
     beside.add_argument("--original", metavar="MODEL", help="default: the one that was quantised")
@@ -36,19 +36,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_json(parser)
 
 
-def _recorded_original(folder: Path) -> str | None:
-    from slantile.models import checkpoint
+def _find_original(folder: Path, named: str | None) -> Path | None:
+    """The folder of the model to compare with: the one `named`, or the one that was quantised."""
+    from slantile.models import checkpoint, loading, storage
 
-    if not (folder / checkpoint.MANIFEST).exists():
+    path = folder / checkpoint.MANIFEST
+    if not path.exists():
+        return storage.locate(named) if named else None
+    about = checkpoint.field(path, {"about": {}} | checkpoint.read_manifest(folder), "about", dict)
+    name: str = named or checkpoint.field(path, about, "original", str)
+    if named:
+        original = storage.locate(named)
+    elif not name.startswith("./"):
+        revision = checkpoint.field(path, about, "revision", str, type(None))
+        original = storage.locate(name, revision)
+    elif not (original := folder / name).is_dir():
+        print("slantile: the original model has moved; name it with --original", file=sys.stderr)
         return None
-    about = checkpoint.read_manifest(folder).get("about")
-    name: str = checkpoint.field(folder / checkpoint.MANIFEST, about, "original", str)
-    if not name.startswith("./"):
-        return name
-    if (folder / name).is_dir():
-        return str(folder / name)
-    print("slantile: the original model has moved; name it with --original", file=sys.stderr)
-    return None
+
+    digest = about.get("model")
+    if digest and digest != storage.model_digest(loading.open_reader(original).tensors):
+        problem = f"{original} has other weights or another config than {folder} was made from"
+        if not named:
+            raise ValueError(f"{problem}; name the original with --original, or pass --alone")
+        print(f"slantile: {problem}", file=sys.stderr)
+    return original
 
 
 def _measure(args: argparse.Namespace, label: str, folder: Path, tokens: Any) -> dict[str, float]:
@@ -99,9 +111,9 @@ def run(args: argparse.Namespace) -> int:
         if not quantized:
             raise ValueError(f"{folder} is not quantised, so there is nothing to simulate")
         folders["simulated"] = folder
-    if not args.alone and (original := args.original or _recorded_original(folder)):
-        folders["original"] = storage.locate(original)
-        if not tokens_for(folders["original"]).equal(tokens):
+    if not args.alone and (original := _find_original(folder, args.original)):
+        folders["original"] = original
+        if not tokens_for(original).equal(tokens):
             raise ValueError(f"{original} has another tokenizer, so perplexities would not compare")
 
     rows = {label: _measure(args, label, path, tokens) for label, path in folders.items()}

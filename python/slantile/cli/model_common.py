@@ -13,11 +13,11 @@ def add_model_options(parser: argparse.ArgumentParser, help: str) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help=f"{help}: a folder, or OWNER/NAME on the hub"
     )
-    parser.add_argument("--device", help="cpu or cuda[:N] (default: cuda if slantile can use it)")
+    parser.add_argument("--device", help="cpu or cuda[:N] (default: cpu)")
 
 
 def import_torch() -> None:
-    """Checks for the extra, and gives torch the threads that slantile has."""
+    """Imports the `models` extra or says how to install it, and gives torch our thread count."""
     for package in ("torch", "transformers"):
         if importlib.util.find_spec(package) is None:
             raise ValueError(f"this needs the package {package}: pip install 'slantile[models]'")
@@ -29,7 +29,7 @@ def import_torch() -> None:
 
 
 def progress_bars() -> progress.Progress:
-    """On standard error. Bars show on a terminal only; lines printed to its console always do."""
+    """Progress bars on standard error. They show only on a terminal; printed lines always show."""
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     return progress.Progress(
         progress.TextColumn("{task.description}"),

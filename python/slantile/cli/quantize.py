@@ -1,4 +1,4 @@
-"""`slantile quantize`."""
+"""`slantile quantize`: turns a model into a 4-bit checkpoint."""
 
 import argparse
 import dataclasses
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from slantile.models import Progress
 
 _HELP = {
-    "scheme": "the formats of weights and activations",
-    "transform": "learn it, or for comparison take a random rotation or none",
-    "rounding": "of the weights: with error compensation, or plain",
+    "scheme": "w4a8 is 4-bit weights and 8-bit activations; mxfp4 is 4-bit floats for both",
+    "transform": "what flattens a layer's input: a learned transform, a random rotation or none",
+    "rounding": "how weights are rounded: with error compensation (GPTQ), or to the nearest code",
     "samples": "sequences to calibrate on",
-    "length": "tokens in each",
-    "steps": "of learning, for each block",
-    "seed": "of everything random",
+    "length": "tokens in each sequence",
+    "steps": "training steps for each block",
+    "seed": "the seed of all random choices",
 }
 _SECONDS_BETWEEN_LINES = 30
 
@@ -103,7 +103,7 @@ def run(args: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print("slantile: interrupted; the same command resumes", file=sys.stderr)
         raise
-    size = sum(file.stat().st_size for file in args.output.iterdir())
+    size = sum(file.stat().st_size for file in args.output.rglob("*") if file.is_file())
     seconds = time.monotonic() - started
     if args.json:
         common.print_json({"output": str(args.output), "bytes": size, "seconds": seconds, **about})

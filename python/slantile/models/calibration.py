@@ -1,4 +1,4 @@
-"""From an unquantised model to a checkpoint, one block at a time."""
+"""Quantises a model into a checkpoint, one decoder block at a time."""
 
 import dataclasses
 import errno
@@ -20,10 +20,10 @@ from slantile.models import architecture, checkpoint, learning, loading, storage
 from slantile.models import text as texts
 from slantile.models.architecture import SITES
 from slantile.models.block import Block, Site
+from slantile.models.hidden_states import HiddenStates
 from slantile.models.layers import QuantizedLayer
 from slantile.models.learning import Recipe
 from slantile.models.reader import Group
-from slantile.models.stream import Stream
 from slantile.models.workspace import Workspace, check_destination
 
 _EMBEDDING = "model.embed_tokens.weight"
@@ -32,7 +32,7 @@ _EMBEDDING = "model.embed_tokens.weight"
 class Progress(NamedTuple):
     """`phase` is "sampling" (in tokens), "resuming" or "quantising" (in blocks, with fractions).
 
-    `error` comes with each finished block: that of its output, relative to the exact model's.
+    `error` comes with each finished block. It is the mean relative error of the block's output.
     """
 
     phase: str
@@ -59,6 +59,8 @@ def _stacked(group: Group, device: torch.device) -> Site:
 
 
 class _Run:
+    """One call of `quantize`. Creating it checks the whole model, before anything is written."""
+
     def __init__(
         self,
         folder: Path,
@@ -72,6 +74,7 @@ class _Run:
         self.source = loading.open_reader(folder)
         self.model = architecture.skeleton(folder, self.source.tensors.blocks())
         self.sizes = architecture.factor_sizes(self.model)
+        self.support_files = storage.support_files(folder)
         self.tokenizer = storage.load_tokenizer(folder)
         self.blocks: int = self.model.config.num_hidden_layers
         self.length = texts.longest_sequence(self.model.config, settings.length)
@@ -98,12 +101,8 @@ class _Run:
             raise ValueError(f"{self.folder}: {name} holds NaN or Inf")
         return tensor.nbytes
 
-    def fingerprint(self) -> str:
-        files = [self.folder / "config.json", *sorted(set(self.source.tensors.files.values()))]
-        return hashlib.sha256("".join(map(storage.sha256, files)).encode()).hexdigest()
-
     def generator(self, purpose: int) -> torch.Generator:
-        """One for each block, so that a resumed run draws the same numbers."""
+        """Each block has a generator of its own, so that a resumed run draws the same numbers."""
         digest = hashlib.sha256(f"{self.settings.seed} {purpose}".encode()).digest()
         return torch.Generator().manual_seed(int.from_bytes(digest[:4], "little"))
 
@@ -116,14 +115,15 @@ class _Run:
             raise OSError(errno.ENOSPC, reason, str(space.folder))
 
     def write_outer(self, space: Workspace) -> dict[str, Any]:
-        for name in storage.SUPPORT_FILES:
-            if (self.folder / name).exists():
-                checkpoint.write_bytes(space.draft / name, (self.folder / name).read_bytes())
+        """Writes everything outside the blocks, and returns its part of the manifest."""
+        for name in self.support_files:
+            (space.draft / name).parent.mkdir(exist_ok=True)
+            checkpoint.write_bytes(space.draft / name, (self.folder / name).read_bytes())
         tensors = {name: self.source.parameter(name, shape) for name, shape in self.outer.items()}
         return checkpoint.write_groups(space.draft / "outer.safetensors", [], tensors)
 
     def sampled_tokens(self, space: Workspace) -> Tensor:
-        path, count = space.folder / "tokens.safetensors", self.settings.samples
+        path, count = space.tokens_path, self.settings.samples
         if not path.exists():
             done = 0
 
@@ -155,11 +155,11 @@ class _Run:
         return [learning.untrained(rotation, scheme) for rotation in rotations]
 
     def quantize_block(
-        self, block: Block, index: int, stream: Stream, path: Path
+        self, block: Block, index: int, hidden: HiddenStates, path: Path
     ) -> dict[str, Any]:
         steps = self.settings.steps if self.settings.transform == "learned" else 0
         # A site takes about as long to round as this many steps of learning.
-        site_cost, done = 1 + len(stream.exact) / 3000, 0.0
+        site_cost, done = 1 + len(hidden.exact) / 3000, 0.0
 
         def advance(cost: float = 1.0) -> None:
             nonlocal done
@@ -167,13 +167,13 @@ class _Run:
             self.report(Progress("quantising", index + done, self.blocks))
 
         advance(0.0)
-        states = stream.exact_states(block)
-        recipes = self.recipes(block, index, stream.exact, states[-1], advance)
+        states = hidden.exact_states(block)
+        recipes = self.recipes(block, index, hidden.exact, states[-1], advance)
         scheme, compensate = SCHEMES[self.settings.scheme], self.settings.rounding == "gptq"
-        sites = stream.quantize(
+        sites = hidden.quantize(
             block, states, recipes, scheme, compensate, lambda: advance(site_cost)
         )
-        if not math.isfinite(error := stream.error()):
+        if not math.isfinite(error := hidden.error()):
             raise ValueError(f"block {index} of {self.folder} gives NaN or Inf")
         groups = [
             _split(site, [block.prefix + name for name in names], layers.widths)
@@ -183,18 +183,18 @@ class _Run:
         return checkpoint.write_groups(path, groups, vectors) | {"error": error}
 
     def replay_block(
-        self, block: Block, stream: Stream, stored: checkpoint.CheckpointReader
+        self, block: Block, hidden: HiddenStates, stored: checkpoint.CheckpointReader
     ) -> None:
         sites = [_stacked(group, self.device) for group in stored.groups(self.model)]
         vectors = {
             name: stored.parameter(block.prefix + name, vector.shape).to(self.device)
             for name, vector in block.vectors.items()
         }
-        stream.replay(block, vectors, sites)
+        hidden.replay(block, vectors, sites)
 
     def quantize_blocks(self, space: Workspace, tokens: Tensor) -> list[dict[str, Any]]:
         rows = self.source.parameter(_EMBEDDING, self.outer[_EMBEDDING])[tokens.flatten()]
-        stream = Stream(rows.to(self.device, torch.float32), tokens.shape[1])
+        hidden = HiddenStates(rows.to(self.device, torch.float32), tokens.shape[1])
         names = [f"block-{index:03}" for index in range(self.blocks)]
         notes = []
         for name in names:
@@ -203,20 +203,28 @@ class _Run:
             notes.append(note)
         finished = len(notes)
         for index, name in enumerate(names):
-            block = Block(self.model, self.source.tensors, index, tokens.shape[1], stream.exact)
+            block = Block(self.model, self.source.tensors, index, tokens.shape[1], hidden.exact)
             if index < finished:
                 stored = checkpoint.CheckpointReader(
                     space.draft, notes[index], space.note_path(name)
                 )
-                self.replay_block(block, stream, stored)
+                self.replay_block(block, hidden, stored)
                 self.report(Progress("resuming", index + 1, finished))
             else:
                 path = space.draft / f"{name}.safetensors"
-                notes.append(self.quantize_block(block, index, stream, path))
+                notes.append(self.quantize_block(block, index, hidden, path))
                 checkpoint.write_json(space.note_path(name), notes[-1])
                 self.report(Progress("quantising", index + 1, self.blocks, notes[-1]["error"]))
             del block
         return notes
+
+
+def _origin(model: str | os.PathLike[str], folder: Path, output: Path) -> dict[str, str]:
+    """The fields of the manifest by which `slantile eval` finds the original."""
+    if Path(model).is_dir():
+        # A relative path still holds when both folders move, and says less about their owner.
+        return {"original": f"./{os.path.relpath(folder.resolve(), output)}"}
+    return {"original": str(model), "revision": folder.name}
 
 
 @torch.inference_mode(False)
@@ -246,7 +254,7 @@ def quantize(
         tokens = texts.sequences(content, Path(text), run.tokenizer, settings.samples, run.length)
         job["text"] = hashlib.sha256(tokens.numpy().tobytes()).hexdigest()
         texts.check_vocabulary(tokens, run.model.config)
-    job["model"] = run.fingerprint()
+    job["model"] = storage.model_digest(run.source.tensors)
 
     space = Workspace(Path(output))
     with space.held_for(job):
@@ -255,15 +263,8 @@ def quantize(
         if text is None:
             tokens = run.sampled_tokens(space)
         notes = run.quantize_blocks(space, tokens)
-        # A relative path still holds when both folders move, and says less about their owner.
-        local = Path(model).is_dir()
-        about = job | {
-            "original": f"./{os.path.relpath(run.folder.resolve(), space.output)}"
-            if local
-            else model,
-            "tokens": tokens.numel(),
-            "errors": [note["error"] for note in notes],
-        }
-        checkpoint.write_manifest(space.draft, [outer, *notes], about)
+        about = job | _origin(model, run.folder, space.output)
+        about |= {"tokens": tokens.numel(), "errors": [note["error"] for note in notes]}
+        checkpoint.write_manifest(space.draft, [outer, *notes], about, run.support_files)
         space.publish(force)
     return about

@@ -1,4 +1,4 @@
-"""Our checkpoint format, which docs/checkpoints.md describes."""
+"""slantile's checkpoint format, which docs/checkpoints.md describes."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -70,11 +70,14 @@ def write_groups(
     return {"files": write_tensors(path, tensors), "groups": entries}
 
 
-def write_manifest(folder: Path, parts: Sequence[Mapping[str, Any]], about: object) -> None:
+def write_manifest(
+    folder: Path, parts: Sequence[Mapping[str, Any]], about: object, copies: Sequence[str] = ()
+) -> None:
     manifest = {
         "format": FORMAT,
         "version": VERSION,
         "about": about,
+        "copies": copies,
         "files": {name: entry for part in parts for name, entry in part["files"].items()},
         "groups": [group for part in parts for group in part["groups"]],
     }

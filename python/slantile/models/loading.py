@@ -1,4 +1,4 @@
-"""A checkpoint of any kind as a transformers model on slantile's kernels."""
+"""Loads a checkpoint of any kind as a transformers model that runs on slantile's kernels."""
 
 import os
 from pathlib import Path
@@ -20,7 +20,7 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 def choose_device(device: str | torch.device | None) -> torch.device:
     usable = st.info()["cuda"] and torch.cuda.is_available()
     try:
-        chosen = torch.device(("cuda" if usable else "cpu") if device is None else device)
+        chosen = torch.device("cpu" if device is None else device)
     except RuntimeError:
         chosen = torch.device("meta")
     if chosen.type not in ("cpu", "cuda"):
@@ -67,7 +67,7 @@ def _install(model: Any, group: reader.Group, dtype: torch.dtype, simulate: bool
 
 
 def head_is_tied(model: Any, source: reader.Reader) -> bool:
-    """Some checkpoints of tied models hold the table twice. If the two differ, both count."""
+    """Whether lm_head is the embedding. It is not if the files hold two tables that differ."""
     if not model.config.tie_word_embeddings or type(model.lm_head) is not nn.Linear:
         return False
     shape = model.lm_head.weight.shape
@@ -108,9 +108,10 @@ def load(
 ) -> Any:
     """A model for inference, from a folder or from OWNER/NAME on the Hugging Face hub.
 
-    It may come from `quantize`, be in vllm-ascend's FlatQuant layout, or be unquantised. `dtype` is
-    that of the activations: by default float32 on a CPU and bfloat16 on a GPU. With `simulate`,
-    quantised layers hold float32 weights and torch rounds their inputs, as in calibration.
+    It may come from `quantize`, be in vllm-ascend's FlatQuant layout, or be unquantised. It runs on
+    the CPU unless `device` names a GPU. `dtype` is that of the activations: by default float32 on a
+    CPU and bfloat16 on a GPU. With `simulate`, quantised layers hold float32 weights and torch
+    rounds their inputs, as in calibration.
     """
     target = choose_device(device)
     if dtype is None:

@@ -17,7 +17,7 @@ from slantile._files import open_safetensors, read_json_object
 from slantile.models import architecture
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-# What a folder needs besides its tensors. None of these can hold code.
+# What a folder needs besides its tensors. None of these holds Python code.
 SUPPORT_FILES = (
     "config.json",
     "generation_config.json",
@@ -30,6 +30,15 @@ SUPPORT_FILES = (
     "merges.txt",
     "chat_template.jinja",
 )
+_SUPPORT_PATTERNS = (
+    *SUPPORT_FILES,
+    "additional_chat_templates/*.jinja",
+    "chat_template.json",
+    "tokenizer.*.json",
+    "tokenizer.model.*",
+    "tekken.json",
+    "tiktoken.model",
+)
 _TENSOR_FILES = (
     "model*.safetensors*",
     "quant_model_*",
@@ -39,12 +48,21 @@ _TENSOR_FILES = (
 )
 
 
-def _download(name: str) -> Path:
+def support_files(folder: Path) -> list[str]:
+    """The model's configs, tokenizer and chat templates, as paths within `folder`."""
+    found = (path for pattern in _SUPPORT_PATTERNS for path in folder.glob(pattern))
+    return sorted(path.relative_to(folder).as_posix() for path in found if path.is_file())
+
+
+def _download(name: str, revision: str | None) -> Path:
     try:
         # The config comes first, so that no weights are fetched for a model that is refused.
-        architecture.read_fields(Path(huggingface_hub.hf_hub_download(name, "config.json")))
-        patterns = [*SUPPORT_FILES, *_TENSOR_FILES]
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
+        architecture.read_fields(Path(config))
+        patterns = [*_SUPPORT_PATTERNS, *_TENSOR_FILES]
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns)
+        )
     except OSError as error:
         if error.errno == errno.ENOSPC:
             raise
@@ -52,20 +70,23 @@ def _download(name: str) -> Path:
         raise OSError(f"{name} is no folder, and could not be had from the hub: {reason}") from None
 
 
-def locate(model: str | os.PathLike[str]) -> Path:
-    """The folder of a model that is given as one, or as OWNER/NAME on the Hugging Face hub."""
+def locate(model: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """The folder of a model that is given as one, or as OWNER/NAME on the Hugging Face hub.
+
+    A model from the hub is fetched at `revision`, and its folder is named after the commit.
+    """
     path = Path(model)
     if path.is_dir():
         return path
     if path.exists():
         raise ValueError(f"{path} is a file; expected a model's folder")
-    # A mistyped folder is not the hub's business.
+    # A name whose parent folder exists is taken for a mistyped path, and is not sent to the hub.
     named = isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model, re.ASCII)
     if not named or path.parent.is_dir():
         raise ValueError(
             f"{path} does not exist; expected a model's folder, or OWNER/NAME on the hub"
         )
-    return _download(str(model))
+    return _download(str(model), revision)
 
 
 def file_in(folder: Path, name: object, listed_by: Path) -> Path:
@@ -89,7 +110,7 @@ def tensor_files(folder: Path, stem: str) -> list[Path]:
 
 
 class Tensors:
-    """The tensors of some files. One is mapped when it is asked for, and unmapped with it."""
+    """The tensors of some files. `get` maps one into memory, for as long as its result lives."""
 
     def __init__(self, folder: Path, files: Iterable[Path]) -> None:
         self.folder = folder
@@ -110,7 +131,7 @@ class Tensors:
         return len({name.split(".")[2] for name in self.files if name.startswith("model.layers.")})
 
     def get(
-        self, name: str, shape: Sequence[int] | None, dtypes: Sequence[torch.dtype] = FLOATS
+        self, name: str, shape: Sequence[int] | None, dtypes: Sequence[torch.dtype] | None = FLOATS
     ) -> Tensor:
         if name not in self.files:
             raise ValueError(f"{self.folder} has no tensor {name}, which the model needs")
@@ -118,7 +139,7 @@ class Tensors:
             tensor: Tensor = file.get_tensor(name)
         self.unread.discard(name)
         where = f"{self.files[name]}: {name}"
-        if tensor.dtype not in dtypes:
+        if dtypes is not None and tensor.dtype not in dtypes:
             raise ValueError(f"{where} is {tensor.dtype}; expected {' or '.join(map(str, dtypes))}")
         if shape is not None and list(tensor.shape) != list(shape):
             raise ValueError(
@@ -127,7 +148,7 @@ class Tensors:
         return tensor
 
     def expect_all_read(self) -> None:
-        """A tensor that is passed over, such as a bias, would change the model silently."""
+        """Raises if a tensor is unused: ignoring one, such as a bias, would change the model."""
         if self.unread:
             name = min(self.unread)
             raise ValueError(f"{self.files[name]} holds {name}, for which config.json has no place")
@@ -141,6 +162,12 @@ def sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
+def model_digest(tensors: Tensors) -> str:
+    """The SHA-256 by which a checkpoint knows its original: of the config and the weights."""
+    files = [tensors.folder / "config.json", *sorted(set(tensors.files.values()))]
+    return hashlib.sha256("".join(map(sha256, files)).encode()).hexdigest()
+
+
 def load_tokenizer(model: str | os.PathLike[str]) -> Any:
     """The tokenizer of a model, quantised or not."""
     folder = locate(model)
@@ -150,5 +177,5 @@ def load_tokenizer(model: str | os.PathLike[str]) -> Any:
         raise ValueError(f"{folder} has no tokenizer; expected tokenizer.json")
     try:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises plain Exceptions
+    except Exception as error:  # The tokenizers library raises plain Exceptions.
         raise ValueError(f"the tokenizer in {folder} cannot be read: {error!r}") from None

@@ -1,17 +1,34 @@
 """Where a checkpoint is built: DIR.partial, which outlives an interruption."""
 
 import contextlib
+import errno
 import fcntl
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from slantile._files import read_json_object
+from slantile._files import TEMPORARY_PREFIX, copy_permissions, read_json_object
 from slantile.models import checkpoint, storage
 
-_JOB = "job.json"
+_JOB, _TOKENS = "job.json", "tokens.safetensors"
+_NOTE = re.compile(r"block-\d{3,}\.json")
+
+
+def _files_of_checkpoint(folder: Path) -> set[Path]:
+    """The files and folders in `folder` that `quantize` wrote."""
+    path = folder / checkpoint.MANIFEST
+    if not path.exists():
+        return set()
+    manifest: dict[str, Any] = {"copies": []} | read_json_object(path)
+    names = [checkpoint.MANIFEST, *storage.SUPPORT_FILES]
+    names += checkpoint.field(path, manifest, "files", dict)
+    names += checkpoint.field(path, manifest, "copies", list)
+    files = {folder / str(name) for name in names}
+    return files | {file.parent for file in files}
 
 
 def check_destination(output: Path, force: bool) -> None:
@@ -22,15 +39,15 @@ def check_destination(output: Path, force: bool) -> None:
         raise ValueError(f"{output} exists and is not a folder")
     if os.path.ismount(output) or output.samefile(Path.cwd()):
         raise ValueError(f"{output} cannot be replaced; name a new folder inside it")
-    names = {entry.name for entry in output.iterdir()}
-    if names and not force:
+    if not os.access(output, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(output))
+    if any(output.iterdir()) and not force:
         raise ValueError(f"{output} exists; name another folder, or replace it with --force")
-    if checkpoint.MANIFEST in names:
-        path = output / checkpoint.MANIFEST
-        listed = checkpoint.field(path, read_json_object(path), "files", dict)
-        names -= {checkpoint.MANIFEST, *storage.SUPPORT_FILES, *listed}
-    if names:
-        raise ValueError(f"{output} holds {min(names)}, which is no part of a checkpoint of ours")
+    ours = _files_of_checkpoint(output)
+    if other := next((path for path in output.rglob("*") if path not in ours), None):
+        raise ValueError(
+            f"{output} holds {other.relative_to(output)}, which is no part of a checkpoint of ours"
+        )
 
 
 def _sync(folder: Path) -> None:
@@ -42,16 +59,29 @@ def _sync(folder: Path) -> None:
 
 
 class Workspace:
-    """`draft` is the checkpoint so far. Beside it lie the job, its tokens and notes on blocks."""
+    """The folder DIR.partial. `draft`, inside it, is the checkpoint so far.
+
+    Beside the draft are the job's settings, the sampled tokens, and a note for each finished block
+    with that block's part of the manifest.
+    """
 
     def __init__(self, output: Path) -> None:
         self.output = Path(os.path.realpath(output))
         self.folder = self.output.with_name(self.output.name + ".partial")
         self.draft = self.folder / "model"
+        self.tokens_path = self.folder / _TOKENS
+
+    def _create(self, folder: Path) -> None:
+        """Makes a folder that is as private as the output, if the user has made that already."""
+        if not folder.is_dir():
+            folder.mkdir(parents=True, exist_ok=True)
+            if self.output.exists():
+                copy_permissions(self.output, folder)
 
     @contextlib.contextmanager
     def held_for(self, job: Mapping[str, Any]) -> Iterator[None]:
-        self.folder.mkdir(parents=True, exist_ok=True)
+        """Locks the folder, and refuses it if it holds the work of another job."""
+        self._create(self.folder)
         descriptor = os.open(self.folder, os.O_RDONLY)
         try:
             try:
@@ -72,29 +102,33 @@ class Workspace:
                     f"{self.folder} holds an unfinished run with another {changed[0]} "
                     f"({earlier.get(changed[0])}); repeat that command, or remove the folder"
                 )
-        elif any(not entry.name.startswith(".slantile-") for entry in self.folder.iterdir()):
+        elif any(not entry.name.startswith(TEMPORARY_PREFIX) for entry in self.folder.iterdir()):
             raise ValueError(f"{self.folder} is needed for the work, and holds something else")
         else:
             checkpoint.write_json(path, job)
-        self.draft.mkdir(exist_ok=True)
-        for abandoned in self.draft.glob(".slantile-*"):  # by a killed run, in mid-write
+        self._create(self.draft)
+        # A run that was killed while it wrote a file has left a temporary folder.
+        for abandoned in list(self.draft.rglob(f"{TEMPORARY_PREFIX}*")):
             shutil.rmtree(abandoned)
 
     def note_path(self, name: str) -> Path:
         return self.folder / f"{name}.json"
 
     def recall(self, name: str) -> dict[str, Any] | None:
-        """The note of a finished file."""
+        """The note of a block, or None if the block is not finished."""
         path = self.note_path(name)
         done = path.exists() and (self.draft / f"{name}.safetensors").exists()
         return read_json_object(path) if done else None
 
     def publish(self, force: bool) -> None:
-        check_destination(self.output, force)
+        """Renames the draft to the output. What it replaces passes on its permissions."""
         _sync(self.draft)
-        replaced = self.folder / "replaced"
+        check_destination(self.output, force)
+        replaced = Path(tempfile.mkdtemp(prefix=TEMPORARY_PREFIX, dir=self.folder), "replaced")
         if self.output.exists():
-            shutil.rmtree(replaced, ignore_errors=True)
+            for new in [self.draft, *self.draft.rglob("*")]:
+                if (old := self.output / new.relative_to(self.draft)).exists():
+                    copy_permissions(old, new)
             self.output.rename(replaced)
         try:
             self.draft.rename(self.output)
@@ -103,4 +137,15 @@ class Workspace:
                 replaced.rename(self.output)
             raise
         _sync(self.output.parent)
-        shutil.rmtree(self.folder)
+        self._remove_own_files()
+
+    def _remove_own_files(self) -> None:
+        """The folder stays if the user has put anything in it."""
+        for entry in list(self.folder.iterdir()):
+            if entry.name.startswith(TEMPORARY_PREFIX):
+                shutil.rmtree(entry)
+            elif entry.name == _TOKENS or _NOTE.fullmatch(entry.name):
+                entry.unlink()
+        (self.folder / _JOB).unlink()
+        if not any(self.folder.iterdir()):
+            self.folder.rmdir()

@@ -1,4 +1,4 @@
-"""The calibration tokens on their way through the exact and the quantised model, block by block."""
+"""Runs the calibration tokens through the exact and the quantised model, one block at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -17,12 +17,12 @@ from slantile.models.learning import Recipe
 from slantile.torch import FlatQuantLinear
 
 _TOKENS_PER_BATCH = 1024
-# The Hessian's damping, relative to its mean diagonal, and what is added when there are as few
-# tokens as columns. Neighbouring tokens are alike, so GPTQ overfits sooner than their count says.
+# The Hessian's damping, relative to its mean diagonal, is the first of these plus the second times
+# columns / tokens. Neighbouring tokens are alike, so GPTQ overfits sooner than their count says.
 _LEAST_DAMPING = 0.05
 _DAMPING_WHEN_SQUARE = 3.0
 
-# Some of a site's inputs in the quantised model, and how much each token counts.
+# A batch of a site's inputs in the quantised model, and the weight of each token in the Hessian.
 _Batch = tuple[Tensor, Tensor | float]
 
 
@@ -33,7 +33,7 @@ def _token_options(format: str, clip: float) -> dict[str, Any]:
 
 
 def _hessian(p1: Tensor, p2: Tensor, batches: Iterable[_Batch], **options: Any) -> Tensor:
-    """Of a site's error in its weights, on tokens as the kernels quantise them."""
+    """GPTQ's damped Hessian for a site, from its tokens as the kernels quantise them."""
     size = len(p1) * len(p2)
     hessian, count = p1.new_zeros(size, size), 0
     for inputs, counts in batches:
@@ -46,7 +46,7 @@ def _hessian(p1: Tensor, p2: Tensor, batches: Iterable[_Batch], **options: Any) 
     return hessian / damping
 
 
-class Stream:
+class HiddenStates:
     """`exact` and `quantised` are the two models' hidden states, [tokens, hidden]."""
 
     def __init__(self, embedded: Tensor, length: int) -> None:
@@ -63,12 +63,12 @@ class Stream:
         return result
 
     def exact_states(self, block: Block) -> tuple[Tensor, Tensor]:
-        """After the block's attention, and after all of it."""
+        """The exact model's hidden states after the block's attention, and after its MLP."""
         middle = self._each(lambda rows: block.after_attention(rows, block.sites), self.exact)
         return middle, self._each(lambda rows: block.after_mlp(rows, block.sites), middle)
 
     def replay(self, block: Block, vectors: dict[str, Tensor], sites: Sequence[Site]) -> None:
-        """Passes a block that is quantised already."""
+        """Advances both hidden states through a block that an earlier run has quantised."""
         _, self.exact = self.exact_states(block)
         block.vectors = vectors
         self.quantised = self._each(lambda rows: block(rows, sites), self.quantised)
@@ -90,7 +90,10 @@ class Stream:
         compensate: bool,
         on_site: Callable[[], None],
     ) -> list[QuantizedLayer]:
-        """Rounds the block's sites in order, each on the quantised ones' output, and passes it."""
+        """Quantises the block, and advances both hidden states through it.
+
+        The sites are rounded in order, each on the inputs that the quantised ones before it give.
+        """
         for site, recipe in enumerate(recipes):
             block.absorb(site, recipe.transform.scale)
         rounded: list[QuantizedLayer] = []
@@ -99,8 +102,9 @@ class Stream:
             layers, (transform, token_clip, weight_clip) = block.sites[site], recipes[site]
             transform = transform._replace(scale=torch.ones_like(transform.scale))
             options = _token_options(scheme.activations, token_clip)
-            # The aim is the exact weights. Fitting them to undo earlier errors would let one odd
-            # token erase the huge activations of attention sinks, and gains nothing on other text.
+            # The codes approximate the original weights. Refitting those to undo earlier errors
+            # gains nothing on other text, and lets one odd token erase the huge activations of
+            # attention sinks.
             weight = transform.of_weights(layers.weight)
             if compensate:
                 hessian = _hessian(
