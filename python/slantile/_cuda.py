@@ -1,4 +1,4 @@
-"""What the extension leaves to torch on CUDA: devices and copies. Imported on first use."""
+"""Device numbers and layout copies on CUDA, for which the extension imports this on first use."""
 
 import torch
 from torch import Tensor
@@ -33,14 +33,14 @@ def pack(b: Tensor) -> Tensor:
 
 
 def _in_strips(x: Tensor, width: int) -> Tensor:
-    """[strips, 16, width], padded with zeros."""
+    """The rows of `x` in strips of 16, as [strips, 16, width], padded with zeros."""
     padded = x.new_zeros((len(x) + -len(x) % _BLOCK, width))
     padded[: len(x), : x.shape[1]] = x.detach()
     return torch.unflatten(padded, 0, (len(padded) // _BLOCK, _BLOCK))
 
 
 def pack_quantized(w: Quantized) -> PackedQuantized:
-    """The bytes that the CPU makes, so that a layer's buffers can move between devices."""
+    """Packs into the same bytes as the CPU, so that a layer's buffers can move between devices."""
     blocks = -(-w.shape[1] // _MX_BLOCK)
     codes = _in_strips(w.codes, 16 * blocks)
     codes = codes.unflatten(2, (4 * blocks, 4)).transpose(1, 2).contiguous()

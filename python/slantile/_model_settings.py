@@ -1,4 +1,4 @@
-"""The choices of a quantisation. They lie outside `models`, so that --help needs no torch."""
+"""The settings of `quantize`. They are outside `models` so that --help needs no torch."""
 
 import dataclasses
 from typing import NamedTuple
@@ -19,7 +19,7 @@ CHOICES = {
     "transform": ("learned", "random", "none"),
     "rounding": ("gptq", "nearest"),
 }
-# name: the least and the most
+# The least and the greatest value of each numeric setting.
 LIMITS = {"samples": (1, 2**16), "length": (16, 2**15), "steps": (0, 2**20), "seed": (0, 2**32 - 1)}
 
 

@@ -43,12 +43,12 @@ def gloos_threads_keep_their_policy_on_a_single_core(world):
     os.sched_setaffinity(0, [min(cores)])
     transport = TorchTransport(world.group)
     os.sched_setaffinity(0, cores)
-    assert transport._rivals
+    assert transport._gloo_threads
     got, peer = bytearray(1), 1 - world.rank
     transport.start([(peer, memoryview(got))], [(peer, memoryview(bytearray([7 + world.rank])))])
     transport.finish(300)
     assert got[0] == 7 + peer
-    assert {os.sched_getscheduler(thread) for thread in transport._rivals} == {os.SCHED_OTHER}
+    assert {os.sched_getscheduler(thread) for thread in transport._gloo_threads} == {os.SCHED_OTHER}
 
 
 @case()

@@ -40,7 +40,7 @@ def _read_npy(path: Path) -> NDArray[Any]:
     head = first_bytes(path)
     try:
         array: NDArray[Any] = np.asarray(np.lib.format.open_memmap(path, mode="r"))
-    except Exception as error:  # a damaged header fails in NumPy's tokenizer in many ways
+    except Exception as error:  # NumPy raises many kinds of exception for a damaged header.
         raise ValueError(f"{path} cannot be read as a .npy file of numbers: {error}") from None
     if array.dtype != np.dtype("V2"):
         return array
@@ -93,7 +93,7 @@ def read_array(text: str) -> NDArray[Any]:
 
 
 def output_location(text: str, default_tensor: str) -> Location:
-    """Where an array may be written without losing any other."""
+    """Parses an output's location, and refuses a file whose other tensors would be lost."""
     location = Location.parse(text)
     if location.suffix == ".npy":
         return location

@@ -1,4 +1,4 @@
-"""`slantile generate`."""
+"""`slantile generate`: prints a model's reply to a prompt."""
 
 import argparse
 import math
@@ -12,14 +12,14 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model_common.add_model_options(parser, "quantised or not")
+    model_common.add_model_options(parser, "a model, quantised or not")
     parser.add_argument("prompt", metavar="PROMPT")
     parser.add_argument(
         "--tokens",
         type=common.size,
         default=256,
         metavar="N",
-        help="the most to write (default: 256)",
+        help="the most tokens to write (default: 256)",
     )
     parser.add_argument(
         "--temperature",

@@ -10,8 +10,8 @@ import slantile as st
 from slantile._files import replacing
 
 _FORMATS = (".png", ".svg", ".pdf")
-_MOST_TILES = 32  # along each side: beyond it the numbers are too small to read
-_LARGEST_GRID = 2**22  # even a corner needs the order of the whole grid
+_MOST_TILES = 32  # With more along a side, the numbers are too small to read.
+_LARGEST_GRID = 2**22  # Drawing even a corner computes the order of the whole grid.
 _TILE_INCHES = 0.42
 
 
@@ -22,7 +22,7 @@ def draw_tile_order(path: Path, plan: st.Plan, grid: tuple[int, int], shape: str
         raise ValueError(f"the grid is {grid[0]} x {grid[1]}; at most 2^22 tiles can be drawn")
     starts = st.tile_order(*grid, plan.order, plan.group)[:_MOST_TILES, :_MOST_TILES]
     rows, cols = starts.shape
-    # By rank, so that a corner of a large grid still spans the whole colour scale.
+    # Tiles are shaded by rank, so that a corner of a large grid spans the whole colour scale.
     shade = starts.argsort(axis=None).argsort().reshape(rows, cols) / max(starts.size - 1, 1)
 
     figure = Figure(figsize=(cols * _TILE_INCHES, rows * _TILE_INCHES))

@@ -1,4 +1,4 @@
-"""From a user's communicator or process group to the library's own, which lives as long as it does.
+"""Maps a user's communicator or process group to a `Group`, which lives as long as the user's.
 
 Neither mpi4py nor torch is imported here: whoever has a group has imported its library.
 """
@@ -59,7 +59,7 @@ def torch_group(group: object) -> Any:
 
 @cache
 def _mpi_key() -> int:
-    """Of the attribute by which a communicator keeps its duplicate, and frees it when it goes."""
+    """The key of the MPI attribute that holds a communicator's duplicate and frees it with it."""
 
     def free(_comm: object, _key: int, kept: tuple[Any, Group | None]) -> None:
         if kept[1] is not None:
@@ -82,7 +82,7 @@ def _resolve_mpi(comm: Any, timeout: object) -> Group:
 
 
 def _adopt(comm: Any, key: int, timeout: object) -> Group:
-    """Works on a duplicate, so that our messages never meet the program's."""
+    """Makes a Group on a duplicate of `comm`, so that our messages never match the program's."""
     mpi = sys.modules["mpi4py.MPI"]
     if comm.Is_inter():
         raise ValueError("group is an intercommunicator; expected one over a single set of ranks")

@@ -1,8 +1,9 @@
 """Messages over a torch.distributed process group.
 
-Gloo moves them on a thread of its own. NCCL moves them on a stream of its own, which waits for an
-event of the caller's stream when a round starts, as that one waits for NCCL's when it is finished.
-If the group has no back end for the memory that a round is in, copies on the other side travel.
+A round is a set of sends and receives that start together. Gloo moves them on a thread of its own.
+NCCL moves them on a stream of its own, which waits for the caller's stream when a round starts; the
+caller's stream waits for NCCL's when the round is finished. If the group has no back end for the
+memory that a round is in, the messages are staged through the host or the device that it does have.
 """
 
 import contextlib
@@ -34,37 +35,40 @@ _Tensors = list[tuple[int, Tensor]]
 class _Round:
     works: list[Any]
     blocks_host: bool
-    # Where each received copy belongs.
+    # For each staged message, its destination and the buffer that receives it.
     deliveries: list[tuple[Tensor, Tensor]]
 
 
 def _backends(group: Any) -> dict[str, str]:
-    """By type of device."""
+    """The group's back end for each type of device."""
     pairs = (each.split(":") for each in distributed.get_backend_config(group).split(","))
     return {pair[0]: pair[-1] for pair in pairs}
 
 
 def _gloo_threads_on_our_core() -> list[int]:
-    """Gloo's I/O threads spin while another thread holds a connection's lock. On a single core, one
-    that wakes during our send takes the core from it, and spins for a whole time slice."""
+    """The ids of gloo's I/O threads, if this process has a single core.
+
+    They spin while another thread holds a connection's lock. On a single core, one that wakes
+    during our send preempts it, and spins for a whole time slice.
+    """
     if sys.platform != "linux" or len(os.sched_getaffinity(0)) > 1:
         return []
     threads = []
     for task in Path("/proc/self/task").glob("*"):
-        with contextlib.suppress(OSError):  # the thread has just ended
+        with contextlib.suppress(OSError):  # The thread may have just ended.
             is_gloos = (task / "comm").read_bytes() == b"gloo_tcp_loop\n"
             if is_gloos and os.sched_getscheduler(int(task.name)) == os.SCHED_OTHER:
                 threads.append(int(task.name))
     return threads
 
 
-def _set_policy(threads: list[int], *, patient: bool) -> None:
-    """A batch thread has the same share of the core, but does not take it on waking."""
+def _set_policy(threads: list[int], *, batch: bool) -> None:
+    """Under SCHED_BATCH a thread keeps its share of the core, but does not preempt on waking."""
     for thread in threads:
         with contextlib.suppress(OSError):
-            # Once its group has gone, the number may be another process's.
+            # Once the thread's group has gone, its id may belong to another process.
             if os.access(f"/proc/self/task/{thread}", os.F_OK):
-                policy = os.SCHED_BATCH if patient else os.SCHED_OTHER
+                policy = os.SCHED_BATCH if batch else os.SCHED_OTHER
                 os.sched_setscheduler(thread, policy, os.sched_param(0))
 
 
@@ -72,15 +76,15 @@ class TorchTransport:
     def __init__(self, group: Any) -> None:
         self.rank: int = group.rank()
         self.size: int = group.size()
-        self._group = known = weakref.ref(group)  # the group owns this, through the cache
-        self._rivals = _gloo_threads_on_our_core()
+        self._group = known = weakref.ref(group)  # The group keeps this object alive.
+        self._gloo_threads = _gloo_threads_on_our_core()
         self._rounds: deque[_Round] = deque()
         backends = _backends(group)
         self._has_nccl = has_nccl = backends.get("cuda") == "nccl"
         self._has_gloo = "cpu" in backends or not has_nccl
 
         def connect(device: torch.device) -> None:
-            # NCCL sets itself up in its first call, which needs every rank. A round may lack some.
+            # NCCL sets itself up in its first call, which needs every rank. A round may omit some.
             if has_nccl:
                 distributed.all_reduce(torch.zeros(1, device=device), group=known())
 
@@ -127,9 +131,9 @@ class TorchTransport:
         return tensors
 
     def _post_to_gloo(self, incoming: _Tensors, outgoing: _Tensors) -> list[Any]:
-        """Receives come first: gloo sends nothing until it hears of one."""
+        """Posts the receives first, since gloo holds back a send until its receive is posted."""
         group: Any = self._group()
-        _set_policy(self._rivals, patient=True)
+        _set_policy(self._gloo_threads, batch=True)
         try:
             return [
                 post([tensor], peer, _TAG)
@@ -137,10 +141,10 @@ class TorchTransport:
                 for peer, tensor in tensors
             ]
         finally:
-            _set_policy(self._rivals, patient=False)
+            _set_policy(self._gloo_threads, batch=False)
 
     def _post_to_nccl(self, incoming: _Tensors, outgoing: _Tensors) -> list[Any]:
-        """As one batch, or a send would wait behind a receive that waits for it."""
+        """Posts one batch. Posted singly, two ranks' receives could each block the other's send."""
         return distributed.batch_isend_irecv(
             [
                 distributed.P2POp(post, tensor, group=self._group(), group_peer=peer)

@@ -10,7 +10,7 @@ _abandoned: list[Tensor] = []
 
 
 class CudaWorkspace:
-    """Kept from call to call. `connect(device)` runs on all ranks before the first round in it."""
+    """A buffer that calls reuse. `connect(device)` runs on all ranks before its first use."""
 
     def __init__(self, connect: Callable[[torch.device], None]) -> None:
         self._connect: Callable[[torch.device], None] | None = connect
@@ -44,7 +44,7 @@ class CudaWorkspace:
         return 0 if self._memory is None else self._memory.data_ptr()
 
     def abandon(self) -> None:
-        """A failed transport may still write to it."""
+        """Leaks the memory on purpose, since a failed transport may still write to it."""
         if self._memory is not None:
             _abandoned.append(self._memory)
         self._memory = None

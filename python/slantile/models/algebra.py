@@ -7,7 +7,7 @@ from slantile.torch import ops
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """a @ b + bias, with gradients. On a GPU, float32 is torch's to multiply."""
+    """a @ b + bias, with gradients. On a GPU, torch multiplies."""
     if a.is_cpu:
         result: Tensor = ops.matmul(a, b, bias)
         return result
@@ -21,15 +21,15 @@ def kronecker(rows: Tensor, p1: Tensor, p2: Tensor) -> Tensor:
 
 
 def mean_square(rows: Tensor) -> Tensor:
-    """Of each row, as a column."""
+    """The mean of the squares in each row, as a column."""
     norms: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
     return norms.square() / rows.shape[1]
 
 
 def importance(exact: Tensor) -> Tensor:
-    """What each token's error is multiplied by, as a column: the inverse of the token's size.
+    """The weight of each token's error, as a column: the inverse of the token's root mean square.
 
-    A few tokens are a thousand times larger than the others, and would be all that counts. The
+    A few tokens are a thousand times larger than the others, and would dominate the error. The
     next layer normalises each token, so it is the relative error that matters.
     """
     sizes = mean_square(exact)

@@ -13,14 +13,14 @@ from slantile.models.algebra import product
 from slantile.models.architecture import DOWN, GATE_UP, OUT, QKV, SITES, block_prefix
 from slantile.models.storage import Tensors
 
-# Takes rows of tokens, and returns the outputs of a site's layers side by side.
+# A Site takes rows of tokens, and returns the outputs of a site's layers side by side.
 Site = Callable[[Tensor], Tensor]
 _NORMS = {QKV: "input_layernorm.weight", GATE_UP: "post_attention_layernorm.weight"}
 
 
 @dataclasses.dataclass
 class Affine:
-    """A site's layers, stacked."""
+    """A site's linear layers, with their weights stacked. `widths` are their output sizes."""
 
     weight: Tensor
     bias: Tensor | None
@@ -47,7 +47,10 @@ class _Given(nn.Module):
 
 
 class Block:
-    """Tokens are rows, in sequences of `length`. `vectors` are the norms' weights, by name."""
+    """A decoder block that takes tokens as rows, in sequences of `length`.
+
+    `sites` are its exact linear layers, and `vectors` are its norms' weights, by name.
+    """
 
     def __init__(self, model: Any, tensors: Tensors, index: int, length: int, like: Tensor) -> None:
         layer = model.model.layers[index]
@@ -71,7 +74,7 @@ class Block:
             self.sites.append(Affine(torch.cat(weights), bias, [len(w) for w in weights]))
         self.vectors: dict[str, Tensor] = found
 
-        # transformers' own attention keeps whatever sets the architectures apart.
+        # The attention is transformers' own, so each architecture keeps its norms and its RoPE.
         self._attention = copy.deepcopy(layer.self_attn, {id(model.config): model.config})
         self._attention.o_proj = nn.Identity()
         inner = {name.removeprefix("self_attn."): value for name, value in found.items()}
@@ -82,7 +85,7 @@ class Block:
         return functional.rms_norm(rows, rows.shape[1:], self.vectors[_NORMS[site]], self._epsilon)
 
     def attended(self, rows: Tensor, qkv: Site) -> Tensor:
-        """The input of the site OUT."""
+        """The attention's output, which is the input of o_proj."""
         projected = qkv(self.normalised(rows, QKV)).unflatten(0, (-1, self.length))
         attention = self._attention
         attention.q_proj, attention.k_proj, attention.v_proj = map(
@@ -94,7 +97,7 @@ class Block:
         return heads.flatten(0, 1)
 
     def gated(self, rows: Tensor, gate_up: Site) -> Tensor:
-        """The input of the site DOWN."""
+        """The gated activation, which is the input of down_proj."""
         gate, up = gate_up(self.normalised(rows, GATE_UP)).chunk(2, 1)
         result: Tensor = self._activation(gate) * up
         return result
@@ -109,7 +112,7 @@ class Block:
         return self.after_mlp(self.after_attention(rows, sites), sites)
 
     def scale_sources(self, site: int) -> Tensor:
-        """For each input channel of a site, the channel of the step before that can scale it."""
+        """For each input channel of a site, its channel in the preceding norm or layer."""
         weight = self.sites[site].weight
         if site != OUT:
             return torch.arange(weight.shape[1], device=weight.device)
@@ -118,7 +121,7 @@ class Block:
         return heads.repeat_interleave(self._attention.num_key_value_groups, 0).flatten()
 
     def absorb(self, site: int, scale: Tensor) -> None:
-        """Makes the step before a site scale its input, and its weights undo that."""
+        """Folds a site's channel scale into the preceding norm or layer; its weights undo it."""
         self.sites[site].weight /= scale
         if site in _NORMS:
             self.vectors[_NORMS[site]] = self.vectors[_NORMS[site]] * scale

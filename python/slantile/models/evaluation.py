@@ -15,7 +15,7 @@ _LOGITS_PER_STEP = 256
 
 
 class Speed(NamedTuple):
-    """In tokens a second."""
+    """Tokens a second, while reading the prompt and while writing."""
 
     prefill: float
     decode: float
@@ -25,7 +25,7 @@ class Speed(NamedTuple):
 def perplexity(
     model: Any, sequences: Tensor, on_sequence: Callable[[], None] = lambda: None
 ) -> float:
-    """Of each token of [count, length], given those before it in its row."""
+    """The perplexity on `sequences` [count, length], each of which is a context of its own."""
     total = 0.0
     for ids in sequences.to(model.device):
         hidden = model.model(input_ids=ids[None, :-1], use_cache=False).last_hidden_state[0]
@@ -47,7 +47,7 @@ def speed(model: Any, prompt: Tensor, new_tokens: int) -> Speed:
     times = [time.perf_counter()]
 
     def note_time(_: Tensor, scores: Tensor) -> Tensor:
-        scores[0, 0].item()  # waits for a GPU
+        scores[0, 0].item()  # This waits for a GPU to finish.
         times.append(time.perf_counter())
         return scores
 

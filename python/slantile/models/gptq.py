@@ -31,28 +31,28 @@ def round_to_nearest(weight: Tensor, format: str, clip: Tensor | float) -> Quant
 def _round_in_turn(
     wanted: Tensor, steps: Tensor, feedback: Tensor, pivots: Tensor, format: str
 ) -> tuple[Tensor, Tensor]:
-    """The codes' values, and the squared error of each output."""
+    """One pass of GPTQ. Returns the codes' values, and the squared error of each output."""
     values, errors = torch.empty_like(wanted), torch.empty_like(wanted)
-    aims = wanted.clone()
+    targets = wanted.clone()
     for start in range(0, len(wanted), _COLUMNS_PER_STEP):
         end = min(start + _COLUMNS_PER_STEP, len(wanted))
-        aims[start:end] += product(feedback[start:end, :start], errors[:start])
+        targets[start:end] += product(feedback[start:end, :start], errors[:start])
         for j in range(start, end):
-            aim = aims[j].addmv_(errors[start:j].T, feedback[j, start:j])
-            values[j] = value = rounding.nearest(aim / steps[j], format)
+            target = targets[j].addmv_(errors[start:j].T, feedback[j, start:j])
+            values[j] = value = rounding.nearest(target / steps[j], format)
             torch.addcmul(wanted[j], value, steps[j], value=-1.0, out=errors[j])
-    return values, pivots @ aims.addcmul_(values, steps, value=-1.0).square_()
+    return values, pivots @ targets.addcmul_(values, steps, value=-1.0).square_()
 
 
-def _sweep(wanted: Tensor, values: Tensor, steps: Tensor, pull: Tensor, format: str) -> None:
-    """Moves each code to the best place, given all the others. No output's error grows."""
+def _sweep(wanted: Tensor, values: Tensor, steps: Tensor, coupling: Tensor, format: str) -> None:
+    """Coordinate descent: rounds each code again, given the others. No output's error grows."""
     errors = torch.addcmul(wanted, values, steps, value=-1.0)
     for start in range(0, len(wanted), _COLUMNS_PER_STEP):
         end = min(start + _COLUMNS_PER_STEP, len(wanted))
-        moves = product(pull[start:end], errors)
+        moves = product(coupling[start:end], errors)
         changes = torch.empty_like(moves)
         for i, j in enumerate(range(start, end)):
-            move = moves[i].addmv_(changes[:i].T, pull[j, start:j])
+            move = moves[i].addmv_(changes[:i].T, coupling[j, start:j])
             value = rounding.nearest(torch.addcdiv(values[j], move, steps[j]), format)
             torch.mul(values[j] - value, steps[j], out=changes[i])
             values[j] = value
@@ -88,7 +88,7 @@ def round_with_feedback(
         )
 
     del feedback
-    steps, pull = steps_of(scales), hessian / hessian.diagonal()[:, None]
+    steps, coupling = steps_of(scales), hessian / hessian.diagonal()[:, None]
     for _ in range(_SWEEPS):
-        _sweep(wanted, values, steps, pull, format)
+        _sweep(wanted, values, steps, coupling, format)
     return rounding.encode(values[order.argsort()].T.contiguous(), scales, format)

@@ -15,7 +15,7 @@ from slantile.torch.layers import affine
 
 @dataclasses.dataclass(frozen=True)
 class QuantizedLayer:
-    """`format`, `clip_ratio` and `dst_max` are those of the activations."""
+    """A layer as stored. `format`, `clip_ratio` and `dst_max` are those of the activations."""
 
     weight: Quantized
     bias: Tensor | None
@@ -38,7 +38,7 @@ class QuantizedLayer:
 
 
 class SimulatedLinear(nn.Module):
-    """The layer as calibration imagines it: torch rounds the tokens, and multiplies in float32."""
+    """A layer with fake quantisation: torch rounds the tokens, and the product is in float32."""
 
     weight: Tensor
     bias: Tensor | None
@@ -50,7 +50,7 @@ class SimulatedLinear(nn.Module):
         self.format = layer.format
         self.clip = layer.clip_ratio
         if layer.format == "mxfp4":
-            # The OCP rule, dst_max 0, keeps the largest magnitude just short of 8.
+            # dst_max 0 is the MX specification's rule, which scales the peak to just under 8.
             self.clip = 6 / (layer.dst_max or 8 - 2.0**-20)
         self.register_buffer("weight", _core.dequantize(layer.weight))
         for name in ("bias", "p1", "p2"):
@@ -64,7 +64,7 @@ class SimulatedLinear(nn.Module):
 
 
 class NarrowLinear(nn.Linear):
-    """Its weights stay in their 16 bits, while activations may be float32."""
+    """A linear layer that keeps 16-bit weights, while the activations may be float32."""
 
     def forward(self, input: Tensor) -> Tensor:
         if input.is_cpu:
@@ -74,7 +74,7 @@ class NarrowLinear(nn.Linear):
 
 
 class NarrowEmbedding(nn.Embedding):
-    """Its table stays in its 16 bits. The empty buffer `like` has the activations' type."""
+    """An embedding that keeps a 16-bit table. The empty buffer `like` has the activations' type."""
 
     like: Tensor
 

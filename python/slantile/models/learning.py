@@ -15,10 +15,11 @@ from slantile.models.block import Affine, Block
 from slantile.models.transform import Transform
 
 _TOKENS_PER_STEP = 512
-_SURVEY_TOKENS = 2048
+_SENSITIVITY_TOKENS = 2048
 _RATES = {"factors": 2e-2, "scale": 1e-2, "clips": 3e-2}
-_FIRST_CLIPS = {"int8": 0.995, "int4": 0.75, "mxfp4": 0.84}
-# How far the start neglects the tokens for the weights: fine 8-bit tokens need less care.
+_INITIAL_CLIPS = {"int8": 0.995, "int4": 0.75, "mxfp4": 0.84}
+# The ridge on the tokens' covariance. A larger one makes the initial transform favour the weights,
+# which suits 8-bit tokens, whose rounding error is small.
 _TOKEN_RIDGE = {"int8": 2.0, "int4": 0.6, "mxfp4": 0.6}
 
 
@@ -27,13 +28,13 @@ class Recipe(NamedTuple):
 
     transform: Transform
     token_clip: float
-    weight_clip: Tensor | float  # [O, 1] if learned
+    weight_clip: Tensor | float  # A learned one has shape [O, 1].
 
 
 def untrained(transform: Transform, scheme: Scheme) -> Recipe:
-    """With the clipping that suits normally distributed values."""
+    """A recipe for `transform`, with the clipping that suits normally distributed values."""
     return Recipe(
-        transform.storable(), _FIRST_CLIPS[scheme.activations], _FIRST_CLIPS[scheme.weights]
+        transform.storable(), _INITIAL_CLIPS[scheme.activations], _INITIAL_CLIPS[scheme.weights]
     )
 
 
@@ -41,9 +42,11 @@ def _logit(probability: float) -> float:
     return math.log(probability / (1 - probability))
 
 
-class _Student(nn.Module):
-    """A site with simulated rounding. Each part of its transform is its start times an exponential,
-    and so is invertible whatever the parameters are."""
+class _TrainableSite(nn.Module):
+    """A site with fake quantisation, whose transform and clipping are parameters.
+
+    Each part of the transform is its initial value times an exponential, so it stays invertible.
+    """
 
     def __init__(self, layers: Affine, start: Transform, tied: Tensor, scheme: Scheme) -> None:
         super().__init__()
@@ -52,13 +55,14 @@ class _Student(nn.Module):
         self.right = nn.Parameter(torch.zeros_like(start.p2))
         self.scale = nn.Parameter(torch.zeros_like(start.scale))
         first = layers.weight.new_full
-        self.token_clip = nn.Parameter(first((), _logit(_FIRST_CLIPS[scheme.activations])))
+        self.token_clip = nn.Parameter(first((), _logit(_INITIAL_CLIPS[scheme.activations])))
         self.weight_clip = nn.Parameter(
-            first((len(layers.weight), 1, 1), _logit(_FIRST_CLIPS[scheme.weights]))
+            first((len(layers.weight), 1, 1), _logit(_INITIAL_CLIPS[scheme.weights]))
         )
 
     def transform(self) -> Transform:
-        # Adam moves every entry alike, which would turn a larger factor further.
+        # Adam moves all entries equally far. Dividing by the root of a factor's size makes large
+        # and small factors change at the same rate.
         left, right = (torch.matrix_exp(p / len(p) ** 0.5) for p in (self.left, self.right))
         return Transform(
             self.start.scale * self.scale[self.tied].exp(),
@@ -85,7 +89,9 @@ class _Student(nn.Module):
         )
 
 
-def _survey(block: Block, rows: Tensor, generator: torch.Generator) -> list[tuple[Tensor, Tensor]]:
+def _weighted_by_sensitivity(
+    block: Block, rows: Tensor, generator: torch.Generator
+) -> list[tuple[Tensor, Tensor]]:
     """Each site's tokens and weights, scaled by how much the block's output depends on them."""
     seen = []
 
@@ -100,16 +106,16 @@ def _survey(block: Block, rows: Tensor, generator: torch.Generator) -> list[tupl
         gradients = torch.autograd.grad(
             output, [result for _, result in seen], probe * importance(output.detach())
         )
-    surveys = []
+    weighted = []
     for (tokens, _), gradient, layers in zip(seen, gradients, block.sites, strict=True):
         x = tokens * mean_square(gradient).sqrt()
         w = layers.weight * mean_square(gradient.T).sqrt()
-        surveys.append((x / x.norm().clamp(min=1e-20), w / w.norm().clamp(min=1e-20)))
-    return surveys
+        weighted.append((x / x.norm().clamp(min=1e-20), w / w.norm().clamp(min=1e-20)))
+    return weighted
 
 
 def _draw(rows: Tensor, length: int, tokens: int, generator: torch.Generator) -> Tensor:
-    """The row numbers of some whole sequences."""
+    """The row numbers of random whole sequences, with about `tokens` rows in all."""
     chosen = torch.randperm(len(rows) // length, generator=generator)[: max(1, tokens // length)]
     return (chosen[:, None] * length + torch.arange(length)).flatten()
 
@@ -125,18 +131,18 @@ def learn(
     on_step: Callable[[], None],
 ) -> list[Recipe]:
     """Recipes with which the block best turns `inputs` into its exact `outputs`."""
-    sample = inputs[_draw(inputs, block.length, _SURVEY_TOKENS, generator)]
-    students = []
-    for site, (tokens, weights) in enumerate(_survey(block, sample, generator)):
+    sample = inputs[_draw(inputs, block.length, _SENSITIVITY_TOKENS, generator)]
+    trained = []
+    for site, (tokens, weights) in enumerate(_weighted_by_sensitivity(block, sample, generator)):
         tied = block.scale_sources(site)
         ridge = _TOKEN_RIDGE[scheme.activations]
         start = transform.balanced(tokens, weights, *sizes[site], tied, ridge)
-        students.append(_Student(block.sites[site], start, tied, scheme))
+        trained.append(_TrainableSite(block.sites[site], start, tied, scheme))
 
     parts = {
-        "factors": [p for s in students for p in (s.left, s.right)],
-        "scale": [s.scale for s in students],
-        "clips": [p for s in students for p in (s.token_clip, s.weight_clip)],
+        "factors": [p for s in trained for p in (s.left, s.right)],
+        "scale": [s.scale for s in trained],
+        "clips": [p for s in trained for p in (s.token_clip, s.weight_clip)],
     }
     optimizer = torch.optim.Adam(
         [{"params": parts[name], "lr": rate} for name, rate in _RATES.items()], eps=1e-12
@@ -146,10 +152,10 @@ def learn(
         batch = _draw(inputs, block.length, _TOKENS_PER_STEP, generator)
         with torch.enable_grad():
             # The logarithm keeps one bad batch from taking a step that the others cannot undo.
-            error = relative_error(block(inputs[batch], students), outputs[batch])
+            error = relative_error(block(inputs[batch], trained), outputs[batch])
             (error + 1e-12).log().backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
         on_step()
-    return [student.recipe() for student in students]
+    return [site.recipe() for site in trained]

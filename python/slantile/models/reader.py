@@ -1,4 +1,4 @@
-"""What every kind of checkpoint has in common, and the plain kind."""
+"""The base class of the checkpoint readers, which by itself reads an unquantised model."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from slantile._quant import Quantized
 from slantile.models import rounding, storage
 from slantile.models.layers import QuantizedLayer
 
-# Layers with one input and one transform, by their names in the model.
+# A group is the layers that share an input and a transform, by their names in the model.
 Group = dict[str, QuantizedLayer]
 
 
@@ -21,11 +21,11 @@ class Reader:
         self.tensors = storage.Tensors(folder, files)
 
     def groups(self, model: Any) -> Iterator[Group]:
-        """The quantised layers of the skeleton `model`."""
+        """The quantised layers. `model`, which has no weights yet, gives their shapes."""
         return iter(())
 
     def parameter(self, name: str, shape: Sequence[int]) -> Tensor:
-        """Of a layer that is not quantised."""
+        """A parameter that is not quantised."""
         return self.tensors.get(name, shape)
 
     def linear(self, model: Any, name: str) -> nn.Linear:
@@ -64,5 +64,5 @@ class Reader:
 
 
 def plain(folder: Path) -> Reader:
-    """An unquantised Hugging Face model."""
+    """The reader of an unquantised Hugging Face model."""
     return Reader(folder, storage.tensor_files(folder, "model"))

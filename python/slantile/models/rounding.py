@@ -1,4 +1,4 @@
-"""The 4-bit and 8-bit grids in torch: simulated rounding with gradients, and weights as codes."""
+"""The 4-bit and 8-bit formats in torch: fake quantisation for training, and weights as codes."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ MX_BLOCK = 32
 _EXPONENT_BITS = 0x7F800000
 _SMALLEST_NORMAL = 2.0**-126
 _MX_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-# format: the least and the greatest value of a code
+# The least and the greatest value of a code, for each format.
 RANGES = {"int4": (-8.0, 7.0), "int8": (-128.0, 127.0), "mxfp4": (-6.0, 6.0)}
 
 

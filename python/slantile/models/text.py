@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 
 _FEWEST_TOKENS = 16
-# More than any tokenizer takes for a token, on average. Only that much of a text is tokenised.
+# No tokenizer averages this many characters a token, so only that much of a text is tokenised.
 _CHARACTERS_PER_TOKEN = 12
 _LARGEST_BATCH = 64
 _CACHE_BYTES = 1 << 30
@@ -34,7 +34,7 @@ def longest_sequence(config: Any, wanted: int) -> int:
 
 
 def _opening(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before any text."""
+    """The BOS token in a list, if the tokenizer puts it before any text, or else an empty list."""
     first = tokenizer("a").input_ids[:1]
     return list(first) if first == [tokenizer.bos_token_id] else []
 
@@ -90,7 +90,7 @@ def sample(
         on_tokens(len(scores))
         return torch.zeros_like(scores).scatter_(1, chosen, 1.0)
 
-    # The model's own settings would narrow the text, and stop at its first end.
+    # The model's own settings would make the text less varied, and stop at the first end token.
     model.generation_config = transformers.GenerationConfig()
     rows = [
         model.generate(

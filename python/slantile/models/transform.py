@@ -9,7 +9,7 @@ from torch import Tensor
 from slantile.models.algebra import kronecker, product
 
 _BALANCING_ROUNDS = 4
-# Added to each covariance, relative to its mean variance. It bounds the condition numbers.
+# The ridge on the weights' covariance, relative to its mean variance, bounds the condition number.
 _WEIGHT_RIDGE = 1e-3
 _SCALE_STEP = (1e-2, 1e2)
 
@@ -28,7 +28,7 @@ class Transform(NamedTuple):
         return kronecker(weight * self.scale.reciprocal(), left, right)
 
     def storable(self) -> "Transform":
-        """With factors that bfloat16 holds exactly, so that models run alike in either type."""
+        """Rounds the factors to bfloat16, so that bfloat16 and float32 models use the same ones."""
         p1, p2 = (p.detach().bfloat16().float().contiguous() for p in (self.p1, self.p2))
         return Transform(self.scale.detach(), p1, p2)
 
@@ -43,7 +43,7 @@ def random_rotation(m: int, n: int, like: Tensor, generator: torch.Generator) ->
 
 
 def flat_rotation(size: int) -> Tensor:
-    """An orthogonal matrix whose entries have one magnitude, or nearly: it levels a lone spike."""
+    """An orthogonal matrix whose entries have one magnitude, or nearly: it spreads an outlier."""
     prime = size - 1
     if size % 4 == 0 and all(prime % divisor for divisor in range(2, math.isqrt(prime) + 1)):
         # Paley's Hadamard matrix, from the squares modulo the prime.
@@ -57,7 +57,7 @@ def flat_rotation(size: int) -> Tensor:
         pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / math.sqrt(2)
         return torch.kron(pair, flat_rotation(size // 2))
     angles = torch.outer(torch.arange(size), torch.arange(size)) % size * (2 * math.pi / size)
-    return (angles.cos() + angles.sin()) / math.sqrt(size)  # Hartley's
+    return (angles.cos() + angles.sin()) / math.sqrt(size)  # The Hartley transform.
 
 
 def _power(symmetric: Tensor, exponent: float) -> Tensor:
@@ -92,11 +92,11 @@ def _channel_shares(rows: Tensor, p1: Tensor, p2: Tensor, ridge: float, tied: Te
 def balanced(
     tokens: Tensor, weights: Tensor, m: int, n: int, tied: Tensor, ridge: float
 ) -> Transform:
-    """Where learning starts: the transform that is best if rounding errors are plain noise.
+    """The initial transform for training: the best one if rounding errors are white noise.
 
     That noise is proportional to the size of the transformed tokens times that of the transformed
     weights. With two parts of the transform fixed, the third that minimises the product has a
-    closed form, so they take turns. A rotation then makes the values alike, and changes no size.
+    closed form, so they take turns. A rotation then spreads the outliers, and changes no norm.
     A large `ridge` attends to the weights alone. Channels with one value in `tied` share a scale.
     """
     scale, p1, p2 = identity(m, n, tokens)
