@@ -49,15 +49,16 @@ void dequantize(const Stream& stream, const ConstQuantized& q, const Matrix& out
 void flat_quant(const Stream& stream, const ConstBatch& x, const ConstMatrix& p1,
                 const ConstMatrix& p2, const Quantized& out, const FlatQuantOptions& options = {});
 
-/// Packed weights are a copy on the device of what `pack` makes. Nothing is gained by packing.
+/// Packed weights are a copy on the device of what `pack` makes. They are accepted so that a layer
+/// can move between devices, and are no faster than plain ones.
 void quant_matmul(const Stream& stream, const ConstQuantized& x, const PackedQuantizedView& w,
                   const Matrix& out, const QuantMatmulOptions& options = {});
 void quant_matmul(const Stream& stream, const ConstQuantized& x, const ConstQuantized& w,
                   const Matrix& out, const QuantMatmulOptions& options = {});
 
-// With `matmul`, these two are the work of a dist::Device.
+// A dist::Device on a GPU does its local work with `matmul` and these two operators.
 
-/// Between matrices of one type and shape. `from` may be blocked.
+/// Copies between matrices of one type and shape. `from` may be blocked.
 void copy(const Stream& stream, const ConstMatrix& from, const Matrix& out);
 
 inline constexpr int kMostSummands = 256;
@@ -67,7 +68,7 @@ inline constexpr int kMostSummands = 256;
 void add(const Stream& stream, std::span<const ConstMatrix> parts,
          const std::optional<ConstVector>& bias, const Matrix& out);
 
-// Of a plan, the GPU uses the kernel, the tile's shape, the order and the group.
+// The GPU reads a plan's kernel, tile shape, order and group, and only reports its other fields.
 Plan plan(const Stream& stream, const Problem& problem);
 std::vector<Plan> candidates(const Stream& stream, const Problem& problem);
 Plan tune(const Stream& stream, const Problem& problem,

@@ -78,6 +78,14 @@ constexpr int32_t largest_integer(QuantFormat format) {
   return largest;
 }
 
+/// The largest magnitude of such an integer, which may be that of a negative one.
+constexpr int32_t largest_magnitude(QuantFormat format) {
+  if (!has_codebook(format)) return largest_integer(format) + 1;
+  int32_t largest = largest_integer(format);
+  for (const int32_t each : traits_of(format).codebook) largest = -each > largest ? -each : largest;
+  return largest;
+}
+
 /// Whether `quant_matmul` takes activations in `x` with weights in `w`.
 constexpr bool can_multiply(QuantFormat x, QuantFormat w) {
   return traits_of(x).for_activations && traits_of(w).for_weights &&

@@ -21,8 +21,8 @@ enum class Operator : uint8_t { matmul, masked_bmm, grouped_matmul, quant_matmul
 enum class Layout : uint8_t { row, col, nz, nz_transposed, strided };
 
 enum class Kernel : uint8_t {
-  tiled,   ///< widens blocks of both operands to f32 and runs the register-tiled microkernel
-  stream,  ///< reads `b` in place, for tiles of a few rows; taller tiles run as `tiled`
+  tiled,   ///< GEMM: packs blocks of both operands and runs the register-tiled microkernel
+  stream,  ///< GEMV: reads `b` in place, for a few rows; on the CPU, taller tiles run as `tiled`
   hopper,  ///< CUDA only: TMA and wgmma, on compute capability 9.0
 };
 
@@ -44,8 +44,8 @@ struct Problem {
   Layout b_layout = Layout::row;  ///< a packed `b` is `nz`
   Operator op = Operator::matmul;
   int64_t batch = 1;
-  /// Only `quant_matmul` has formats. It ignores the types and `a_layout`, and its weights are `nz`
-  /// if they are packed.
+  /// Only `quant_matmul` has formats. It ignores the types and `a_layout`, and takes a batch of 1.
+  /// Its `b_layout` is `nz` for packed weights; any other value stands for plain ones.
   QuantFormat a_format = QuantFormat::int8;
   QuantFormat b_format = QuantFormat::int4;
 

@@ -1,4 +1,5 @@
-// The 4-bit linear layer: FlatQuant's transform, three formats of codes, and their product.
+// The quantised linear layer: quantisation, FlatQuant's transform, and the product of quantised
+// rows. formats.hpp describes the formats.
 #pragma once
 
 #include <cstddef>
@@ -45,11 +46,11 @@ using Quantized = BasicQuantized<std::byte>;
 using ConstQuantized = BasicQuantized<const std::byte>;
 
 struct QuantizeOptions {
-  /// int4 and int8: the share of a row's largest magnitude that the largest code stands for, in
-  /// (0, 1].
+  /// For formats with one scale in a row: the share of the row's largest magnitude that the largest
+  /// code stands for, in (0, 1].
   float clip_ratio = 1;
-  /// mxfp4: with 0, scales follow the OCP rule. From 6 to 12, each is the smallest that brings its
-  /// block within dst_max.
+  /// For formats with group scales: with 0, they follow the OCP Microscaling rule. From 6 to 12,
+  /// each is the smallest that brings its group within dst_max.
   float dst_max = 0;
 };
 
@@ -110,7 +111,7 @@ FlatPlan flat_plan(const FlatProblem& problem);
 /// A view of 4-bit weights [rows, cols] whose rows are interleaved in groups of 16, so that every
 /// kernel reads them sequentially. The bytes are those of the plain form, with zeros for padding:
 ///   codes   [ceil(rows / 16), 4 * ceil(cols / 32), 16, 4]: four bytes of each row in turn
-///   scales  int4: f32 [16 * ceil(rows / 16)];  mxfp4: [ceil(rows / 16), ceil(cols / 32), 16]
+///   scales  [ceil(rows / 16), scale_cols, 16] of scale_dtype
 struct PackedQuantizedView {
   QuantFormat format = QuantFormat::int4;
   int64_t rows = 0;
@@ -122,7 +123,7 @@ struct PackedQuantizedView {
 int64_t packed_code_bytes(int64_t rows, int64_t cols);
 int64_t packed_scale_bytes(QuantFormat format, int64_t rows, int64_t cols);
 
-/// Packs int4 or mxfp4 weights into the caller's memory, and returns a view of it.
+/// Packs weights into the caller's memory, and returns a view of it.
 PackedQuantizedView pack_into(const ConstQuantized& w, void* codes, void* scales);
 
 /// Packed weights in memory of their own, which copies share.
@@ -140,22 +141,24 @@ class PackedQuantized {
 
 inline PackedQuantized pack(const ConstQuantized& w) { return PackedQuantized(w); }
 
-/// The largest H for which a sum of products of codes always fits in 32 bits.
-constexpr int64_t longest_quant_row(QuantFormat x_format) {
-  if (x_format == QuantFormat::mxfp4) return int64_t{1} << 48;
-  return (int64_t{1} << (x_format == QuantFormat::int8 ? 21 : 25)) - 1;
+/// The largest H for which every sum of products of codes fits in 32 bits. With group scales a sum
+/// ends with its group, so only the general limit on sizes remains.
+constexpr int64_t longest_quant_row(QuantFormat x, QuantFormat w = QuantFormat::int4) {
+  if (has_group_scales(x)) return int64_t{1} << 48;
+  return INT32_MAX / (largest_magnitude(x) * largest_magnitude(w));
 }
 
 struct QuantMatmulOptions {
   std::optional<ConstVector> bias;  ///< [O], of any operand type
-  std::optional<Plan> plan;
+  std::optional<Plan> plan;         ///< instead of the tuned or modelled one
 };
 
-/// out [T, O] = dequantize(x) [T, H] @ dequantize(w) [O, H] ^T + bias, for int4 x int4, int8 x int4
-/// and mxfp4 x mxfp4. `out` is bf16, f16 or f32.
+/// out [T, O] = dequantize(x) [T, H] @ dequantize(w) [O, H] ^T + bias, for the pairs of formats
+/// that `can_multiply`. `out` is bf16, f16 or f32.
 ///
-/// Integer codes give fma(x's scale * w's scale, their exact sum, bias). With mxfp4 each block's
-/// exact sum joins one chain of f32 FMAs in the same way, in order, and the bias is added last.
+/// With one scale in a row, an output is fma(x's scale * w's scale, the exact integer sum, bias).
+/// With group scales, each group's exact sum joins one chain of f32 FMAs in the same way, in order,
+/// and the bias is added last.
 void quant_matmul(const ConstQuantized& x, const ConstQuantized& w, const Matrix& out,
                   const QuantMatmulOptions& options = {});
 void quant_matmul(const ConstQuantized& x, const PackedQuantizedView& w, const Matrix& out,

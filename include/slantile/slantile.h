@@ -108,7 +108,12 @@ typedef struct {
 
 /* ---- Plans. No field of one changes a bit of a result. */
 
-enum { SLANTILE_OP_MATMUL, SLANTILE_OP_MASKED_BMM, SLANTILE_OP_GROUPED_MATMUL };
+enum {
+  SLANTILE_OP_MATMUL,
+  SLANTILE_OP_MASKED_BMM,
+  SLANTILE_OP_GROUPED_MATMUL,
+  SLANTILE_OP_QUANT_MATMUL
+};
 enum {
   SLANTILE_LAYOUT_ROW,
   SLANTILE_LAYOUT_COL,
@@ -129,6 +134,10 @@ typedef struct {
   int b_layout;
   int op;
   int64_t batch; /* 0: one product */
+  /* Only SLANTILE_OP_QUANT_MATMUL reads the formats, such as SLANTILE_INT4. It ignores the types
+   * and a_layout, and its b_layout is SLANTILE_LAYOUT_NZ for packed weights. */
+  int a_format;
+  int b_format;
 } slantile_problem;
 
 typedef struct {
@@ -214,7 +223,7 @@ slantile_status slantile_from_nz(const slantile_stream* stream, slantile_matrix 
 slantile_status slantile_pack(slantile_matrix b, slantile_matrix* packed);
 void slantile_free(const void* data);
 
-/* ---- FlatQuant and 4-bit products. slantile/quant.hpp describes the formats. */
+/* ---- FlatQuant and 4-bit products. slantile/formats.hpp describes the formats. */
 
 enum { SLANTILE_INT4, SLANTILE_INT8, SLANTILE_MXFP4 };
 enum {
@@ -280,6 +289,14 @@ slantile_status slantile_quant_matmul(const slantile_stream* stream, slantile_qu
 slantile_status slantile_packed_quant_matmul(const slantile_stream* stream, slantile_quantized x,
                                              slantile_packed_quantized w, slantile_matrix out,
                                              const slantile_vector* bias);
+/* The same two, with a plan, which may be NULL. */
+slantile_status slantile_quant_matmul_with_plan(const slantile_stream* stream, slantile_quantized x,
+                                                slantile_quantized w, slantile_matrix out,
+                                                const slantile_vector* bias,
+                                                const slantile_plan* plan);
+slantile_status slantile_packed_quant_matmul_with_plan(
+    const slantile_stream* stream, slantile_quantized x, slantile_packed_quantized w,
+    slantile_matrix out, const slantile_vector* bias, const slantile_plan* plan);
 
 /* ---- Row-wise operators, on the CPU. `out` may be the very same view as `x` or `up`. */
 

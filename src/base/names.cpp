@@ -18,7 +18,11 @@ constexpr std::array kOrders{"row"sv, "panel"sv, "diagonal"sv};
 constexpr std::array kOperators{"matmul"sv, "masked_bmm"sv, "grouped_matmul"sv, "quant_matmul"sv};
 constexpr std::array kLayouts{"row"sv, "col"sv, "nz"sv, "nz_transposed"sv, "strided"sv};
 constexpr std::array kKernels{"tiled"sv, "stream"sv, "hopper"sv};
-constexpr std::array kQuantFormats{"int4"sv, "int8"sv, "mxfp4"sv};
+constexpr auto kQuantFormats = [] {
+  std::array<std::string_view, kFormatCount> names;
+  for (size_t index = 0; index < kFormatCount; ++index) names[index] = kFormats[index].name;
+  return names;
+}();
 constexpr std::array kFlatStrategies{"scalar"sv, "batched"sv, "resident"sv, "split"sv};
 
 template <class Names, class Enum>

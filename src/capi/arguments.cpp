@@ -11,6 +11,10 @@ DType dtype_of(std::string_view name, int dtype) {
   return static_cast<DType>(dtype - SLANTILE_BF16);
 }
 
+QuantFormat format_of(std::string_view name, int format, std::string_view field) {
+  return enumerator(name, field, format, static_cast<QuantFormat>(kFormatCount - 1));
+}
+
 Matrix matrix_of(std::string_view name, const slantile_matrix& matrix) {
   return {static_cast<std::byte*>(const_cast<void*>(matrix.data)),
           dtype_of(name, matrix.dtype),

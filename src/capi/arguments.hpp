@@ -1,5 +1,5 @@
-// The C arguments as C++ ones. Only what the C++ types cannot express is checked here: enumerators,
-// counts and pointers to results. The operators check the rest.
+// Converts the C arguments to C++ ones. Only what the C++ types cannot express is checked here:
+// enumerators, counts and pointers to results. The operators check the rest.
 #pragma once
 
 #include <optional>
@@ -13,7 +13,7 @@
 
 namespace slantile::capi {
 
-/// `first` is the C number of the C++ enumerator 0.
+/// Converts a C enumerator to a C++ one, up to `last`. `first` is the C value of the C++ value 0.
 template <class Enum>
 Enum enumerator(std::string_view name, std::string_view field, int value, Enum last,
                 int first = 0) {
@@ -31,6 +31,7 @@ T& required(std::string_view name, T* pointer) {
 }
 
 DType dtype_of(std::string_view name, int dtype);
+QuantFormat format_of(std::string_view name, int format, std::string_view field = ".format");
 Matrix matrix_of(std::string_view name, const slantile_matrix& matrix);
 ConstVector vector_of(std::string_view name, const slantile_vector& vector);
 std::optional<ConstVector> vector_of(std::string_view name, const slantile_vector* vector);

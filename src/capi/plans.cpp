@@ -11,16 +11,23 @@ using namespace slantile::capi;
 
 namespace {
 
+/// Converts only the fields that the problem's operator reads, since the others may be unset.
 Problem problem_of(const slantile_problem& p) {
-  return {.m = p.m,
-          .k = p.k,
-          .n = p.n,
-          .dtype = dtype_of("a", p.dtype),
-          .b_dtype = dtype_of("b", p.b_dtype != 0 ? p.b_dtype : p.dtype),
-          .a_layout = enumerator("problem", ".a_layout", p.a_layout, Layout::strided),
-          .b_layout = enumerator("problem", ".b_layout", p.b_layout, Layout::strided),
-          .op = enumerator("problem", ".op", p.op, Operator::grouped_matmul),
-          .batch = p.batch != 0 ? p.batch : 1};
+  Problem problem{.m = p.m,
+                  .k = p.k,
+                  .n = p.n,
+                  .b_layout = enumerator("problem", ".b_layout", p.b_layout, Layout::strided),
+                  .op = enumerator("problem", ".op", p.op, Operator::quant_matmul),
+                  .batch = p.batch != 0 ? p.batch : 1};
+  if (problem.op == Operator::quant_matmul) {
+    problem.a_format = format_of("problem", p.a_format, ".a_format");
+    problem.b_format = format_of("problem", p.b_format, ".b_format");
+  } else {
+    problem.dtype = dtype_of("a", p.dtype);
+    problem.b_dtype = dtype_of("b", p.b_dtype != 0 ? p.b_dtype : p.dtype);
+    problem.a_layout = enumerator("problem", ".a_layout", p.a_layout, Layout::strided);
+  }
+  return problem;
 }
 
 slantile_plan to_c(const Plan& plan) {

@@ -6,10 +6,6 @@ using namespace slantile::capi;
 
 namespace {
 
-QuantFormat format_of(std::string_view name, int format) {
-  return enumerator(name, ".format", format, QuantFormat::mxfp4);
-}
-
 Quantized quantized_of(std::string_view name, const slantile_quantized& q) {
   return {format_of(name, q.format), q.cols, matrix_of(name, q.codes), matrix_of(name, q.scales)};
 }
@@ -21,10 +17,10 @@ std::optional<FlatStrategy> strategy_of(int strategy) {
 
 template <class Weights>
 void multiply(const slantile_stream* stream, const slantile_quantized& x, const Weights& w,
-              const slantile_matrix& out, const slantile_vector* bias) {
+              const slantile_matrix& out, const slantile_vector* bias, const slantile_plan* plan) {
   const ConstQuantized tokens = quantized_of("xq", x);
   const Matrix to = matrix_of("out", out);
-  const QuantMatmulOptions options{vector_of("bias", bias)};
+  const QuantMatmulOptions options{vector_of("bias", bias), plan_of(plan)};
   stream ? cuda::quant_matmul(on(stream), tokens, w, to, options)
          : quant_matmul(tokens, w, to, options);
 }
@@ -99,16 +95,30 @@ slantile_status slantile_pack_quantized(slantile_quantized w, void* codes, void*
 slantile_status slantile_quant_matmul(const slantile_stream* stream, slantile_quantized x,
                                       slantile_quantized w, slantile_matrix out,
                                       const slantile_vector* bias) {
-  return guarded([&] { multiply(stream, x, ConstQuantized(quantized_of("wq", w)), out, bias); });
+  return slantile_quant_matmul_with_plan(stream, x, w, out, bias, nullptr);
+}
+
+slantile_status slantile_quant_matmul_with_plan(const slantile_stream* stream, slantile_quantized x,
+                                                slantile_quantized w, slantile_matrix out,
+                                                const slantile_vector* bias,
+                                                const slantile_plan* plan) {
+  return guarded(
+      [&] { multiply(stream, x, ConstQuantized(quantized_of("wq", w)), out, bias, plan); });
 }
 
 slantile_status slantile_packed_quant_matmul(const slantile_stream* stream, slantile_quantized x,
                                              slantile_packed_quantized w, slantile_matrix out,
                                              const slantile_vector* bias) {
+  return slantile_packed_quant_matmul_with_plan(stream, x, w, out, bias, nullptr);
+}
+
+slantile_status slantile_packed_quant_matmul_with_plan(
+    const slantile_stream* stream, slantile_quantized x, slantile_packed_quantized w,
+    slantile_matrix out, const slantile_vector* bias, const slantile_plan* plan) {
   return guarded([&] {
     const PackedQuantizedView weights{format_of("wq", w.format), w.rows, w.cols,
                                       static_cast<const std::byte*>(w.codes),
                                       static_cast<const std::byte*>(w.scales)};
-    multiply(stream, x, weights, out, bias);
+    multiply(stream, x, weights, out, bias, plan);
   });
 }

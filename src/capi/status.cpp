@@ -9,7 +9,7 @@
 namespace slantile::capi {
 namespace {
 
-// Of a fixed size, so that a failure to allocate can be reported.
+// The buffer has a fixed size, so that a failure to allocate can be reported.
 thread_local std::array<char, 1024> last_error;
 
 slantile_status status_of(Error::Kind kind) {

@@ -55,12 +55,12 @@ slantile_matrix slantile_transposed(slantile_matrix matrix) {
 
 slantile_quantized slantile_quantized_rows(const void* codes, const void* scales, int format,
                                            int64_t rows, int64_t cols) {
-  const auto array = [&](const void* data, int dtype, int64_t width) {
-    return slantile_row_major(data, dtype, rows, width, width);
+  const auto array = [&](const void* data, DType dtype, int64_t width) {
+    return slantile_row_major(data, SLANTILE_BF16 + static_cast<int>(dtype), rows, width, width);
   };
-  return {format, cols,
-          format == SLANTILE_INT8 ? array(codes, SLANTILE_I8, cols)
-                                  : array(codes, SLANTILE_U8, groups(cols, 2)),
-          format == SLANTILE_MXFP4 ? array(scales, SLANTILE_U8, groups(cols, kMxBlock))
-                                   : array(scales, SLANTILE_F32, 1)};
+  // `code_cols` and `scale_cols` would overflow on sizes that no operator has checked yet.
+  const auto known = static_cast<QuantFormat>(format);
+  const FormatTraits& traits = traits_of(known);
+  return {format, cols, array(codes, code_dtype(known), groups(cols, 8 / traits.bits)),
+          array(scales, scale_dtype(known), traits.group != 0 ? groups(cols, traits.group) : 1)};
 }

@@ -1,9 +1,10 @@
-# The host twin in tests/cuda uses these two parts too, with or without CUDA.
+# The CUDA emulator (tests/cuda) builds these kernels and this host code too, with or without CUDA.
 set(kernels dot.cu matrices.cu gemm/general.cu gemm/ragged.cu quant/flat_quant.cu
             quant/quant_matmul.cu quant/quantize.cu)
 add_library(slantile_cuda_host OBJECT EXCLUDE_FROM_ALL
   gemm/driver.cpp
   gemm/planner.cpp
+  quant/planner.cpp
   ../ops/cuda/matrices.cpp
   ../ops/cuda/planning.cpp
   ../ops/cuda/products.cpp

@@ -14,7 +14,7 @@ SLANTILE_DEVICE double block_sum(double value) {
   return across_block(value, 0, [](double x, double y) { return x + y; });
 }
 
-struct SumProducts {
+struct PartialDots {
   static constexpr int kMostThreads = kThreads;
   static constexpr int kResidentBlocks = 6;
 
@@ -71,13 +71,13 @@ struct SumBlocks {
 
 }  // namespace
 
-void sum_products(Device& device, const ConstVector& x, const ConstVector& y, float* result) {
+void launch_dot(Device& device, const ConstVector& x, const ConstVector& y, float* result) {
   const int64_t blocks = smaller(ceil_div(x.size, kShortestShare), kMostBlocks);
   if (blocks <= 1) {
-    return launch(device, {1, kThreads, kAcrossBlockBytes}, SumProducts{x, y, nullptr, result});
+    return launch(device, {1, kThreads, kAcrossBlockBytes}, PartialDots{x, y, nullptr, result});
   }
   auto* sums = reinterpret_cast<double*>(device.allocate(blocks * int64_t{sizeof(double)}));
-  launch(device, {blocks, kThreads, kAcrossBlockBytes}, SumProducts{x, y, sums, result});
+  launch(device, {blocks, kThreads, kAcrossBlockBytes}, PartialDots{x, y, sums, result});
   launch_persistent(device, 1, kAcrossBlockBytes, SumBlocks{sums, blocks, result});
 }
 

@@ -25,9 +25,9 @@ void check_outputs(const ConstMatrix& a, const ConstMatrix& b, const GatherOutpu
     if (gathered.rows != rows || gathered.cols != a.cols) {
       fail_value("gathered is ", ops::shape_of(gathered), "; expected [", rows, ", ", a.cols, "]");
     }
-    ops::check_no_overlap(gathered, {{"a", a}, {"b", b}, {"bias", bias}});
+    ops::check_no_aliasing(gathered, {{"a", a}, {"b", b}, {"bias", bias}});
   }
-  ops::check_no_overlap(outputs.out, {{"a", a}, {"b", b}, {"bias", bias}, {"gathered", gathered}});
+  ops::check_no_aliasing(outputs.out, {{"a", a}, {"b", b}, {"bias", bias}, {"gathered", gathered}});
 }
 
 /// Gathers every rank's rows into `all`, one piece in each round.

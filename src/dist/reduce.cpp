@@ -24,7 +24,7 @@ struct Reduction {
     ops::check_output("out", out);
     ops::check_product_shapes({.rows = out_rows, .cols = a.cols}, b, out);
     const ConstMatrix bias = ops::as_row(options.common.bias.value_or(ConstVector{}));
-    ops::check_no_overlap(out, {{"a", a}, {"b", b}, {"bias", bias}});
+    ops::check_no_aliasing(out, {{"a", a}, {"b", b}, {"bias", bias}});
     header.out_rows = out_rows;
     header.out_dtype = out.dtype;
     header.wire_dtype = options.wire_dtype;

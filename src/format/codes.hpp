@@ -8,6 +8,7 @@
 
 #include "base/inline.hpp"
 #include "format/floats.hpp"
+#include "slantile/formats.hpp"
 
 namespace slantile {
 
@@ -19,6 +20,14 @@ SLANTILE_LOCAL uint32_t magnitude_bits(float value) { return bits_of(value) & 0x
 /// Element `index` of a row, from the byte that holds it.
 SLANTILE_LOCAL uint32_t nibble_of(uint32_t byte, int64_t index) {
   return (index % 2 == 0 ? byte : byte >> 4) & 0xfU;
+}
+
+/// The value of a code before it is scaled. A zero whose code has the sign bit set is -0. Only host
+/// code can call this, since it reads the table of formats.
+static inline float code_value(QuantFormat format, uint32_t code) {
+  const int32_t integer = integer_of(format, code);
+  if (integer == 0 && code >> (traits_of(format).bits - 1) != 0) return -0.0F;
+  return static_cast<float>(integer) * traits_of(format).unit;
 }
 
 // --- int4 and int8, whose largest codes `qmax` are 7 and 127.
@@ -41,6 +50,7 @@ SLANTILE_LOCAL int32_t int_code(float value, float scale, int32_t qmax) {
 
 // --- MXFP4: E2M1 codes, and an E8M0 exponent for each block.
 
+inline constexpr uint32_t kE8m0One = 127;
 inline constexpr uint32_t kMxNan = 255;
 
 /// Twice the value of a code, which is an integer.

@@ -116,7 +116,7 @@ Matrix to_nz(const ConstMatrix& from, void* to) {
   const Matrix all =
       Matrix::row_major(to, DType::u8, 1, nz_bytes(from.dtype, from.rows, from.cols));
   ops::check_view("out", all);
-  ops::check_no_overlap(all, {{"x", from}});
+  ops::check_no_aliasing(all, {{"x", from}});
   const Matrix nz = Matrix::nz(to, from.dtype, from.rows, from.cols);
   if (nz.empty()) return nz;
   const cpu::Context context = cpu::default_context();
@@ -134,7 +134,7 @@ void from_nz(const ConstMatrix& from, const Matrix& to) {
   if (to.rows != from.rows || to.cols != from.cols) {
     fail_value("out is ", ops::shape_of(to), "; expected ", ops::shape_of(from));
   }
-  ops::check_no_overlap(to, {{"z", from}});
+  ops::check_no_aliasing(to, {{"z", from}});
   copy_matrix(cpu::default_context(), from, to);
 }
 

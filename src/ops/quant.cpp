@@ -18,14 +18,8 @@ void checked_quant_matmul(const ConstQuantized& x, const Weights& w, const Matri
                           const QuantMatmulOptions& options) {
   reporting_bad_alloc([&] {
     ops::check_quant_matmul(x, w, out, options);
-    const Problem problem{
-        .m = x.rows(),
-        .k = x.cols,
-        .n = out.cols,
-        .b_layout = std::is_same_v<Weights, ConstQuantized> ? Layout::col : Layout::nz,
-        .op = Operator::quant_matmul,
-        .a_format = x.format,
-        .b_format = w.format};
+    const Problem problem = ops::quant_problem(x.rows(), x.cols, out.cols, x.format, w.format,
+                                               std::is_same_v<Weights, PackedQuantizedView>);
     const cpu::Context context = cpu::default_context();
     const Plan plan = ops::plan_for(problem, context, options.plan);
     if (out.empty()) return;

@@ -3,68 +3,54 @@
 #include <algorithm>
 #include <cstring>
 #include <tuple>
+#include <vector>
 
-#include "base/fail.hpp"
+#include "base/buffer.hpp"
 #include "base/math.hpp"
 #include "cpu/gemm/planner.hpp"
-#include "format/floats.hpp"
+#include "format/codes.hpp"
 #include "runtime/cpu_info.hpp"
 #include "slantile/masked.hpp"
 #include "slantile/matmul.hpp"
 #include "slantile/pack.hpp"
+#include "slantile/quant.hpp"
 
 namespace slantile::ops {
 namespace {
-
-constexpr double kMostBytes = 8.0 * 1024 * kMiB;
 
 double product_of(int64_t x, int64_t y, int64_t z) {
   return static_cast<double>(x) * static_cast<double>(y) * static_cast<double>(z);
 }
 
-/// Ragged entries have 1 to 2m - 1 valid rows, whose mean is m.
+/// The rows of each entry. Ragged entries have 1 to 2m - 1 valid rows, whose mean is m.
 int64_t rows_of(const Problem& p) { return cpu::is_ragged(p) && p.m > 0 ? 2 * p.m - 1 : p.m; }
 
 /// A plan's cost repeats along the batch and along K, so a part of either stands for the whole.
 Problem shortened(Problem p) {
-  constexpr double kEnoughProducts = 1e10;
-  while (p.batch > 256 && product_of(p.m, p.k, p.n) * static_cast<double>(p.batch) > 1e7) {
-    p.batch /= 2;
-  }
+  // The integer kernels are faster and pack deeper blocks, so their trials are larger.
+  const double enough_multiplies = p.op == Operator::quant_matmul ? 4e10 : 1e10;
+  const auto multiplies = [&] { return product_of(p.m, p.k, p.n) * static_cast<double>(p.batch); };
+  while (p.batch > 256 && multiplies() > 1e7) p.batch /= 2;
   p.batch = std::min<int64_t>(p.batch, 1 << 16);
-  while (p.k > 1024 && product_of(p.m, p.k, p.n) * static_cast<double>(p.batch) > kEnoughProducts) {
-    p.k = round_up(p.k / 2, 256);
-  }
+  while (p.k > 1024 && multiplies() > enough_multiplies) p.k = round_up(p.k / 2, 256);
   return p;
 }
 
-double bytes_of(const Problem& p) {
-  const auto stack = [&](int64_t rows, int64_t cols) {
-    return product_of(p.batch, rows + kBlockWidth, cols + kBlockWidth);
-  };
-  return static_cast<double>(size_of(p.dtype)) *
-         (stack(rows_of(p), p.k) + stack(p.k, p.n) + stack(rows_of(p), p.n));
-}
-
-Problem checked(const Problem& problem) {
-  if (!Rehearsal::fits(problem)) {
-    fail_value("tuning m=", problem.m, ", k=", problem.k, ", n=", problem.n, " needs ",
-               bytes_of(shortened(problem)) / (1024 * kMiB), " GiB of operands; the limit is 8");
-  }
-  return shortened(problem);
-}
-
-/// A model's weights come from memory at every token, so a few rows meet a cold `b` here too.
-int64_t copies_of_b(const Problem& p) {
+/// When a model decodes, its weights come from main memory at every token. So that a product of a
+/// few rows finds them there too, the trials take turns with more copies than the cache holds.
+int64_t weight_copies(const Problem& p, double bytes_of_one) {
   if (p.m > 64) return 1;
-  const double bytes = product_of(p.batch, p.k, p.n) * 2 + 1;
   const auto cache = static_cast<double>(std::min(cpu::machine().l3_bytes, 128 * kMiB));
-  return static_cast<int64_t>(std::min(2 * cache / bytes + 1, 64.0));
+  return static_cast<int64_t>(std::min(2 * cache / (bytes_of_one + 1) + 1, 64.0));
 }
 
-/// Values of mixed sign near 1: on zeros a processor draws less power and clocks higher.
-void fill(std::byte* data, int64_t bytes, DType dtype) {
+/// Allocates values of mixed sign near 1. On zeros a processor would draw less power and run at a
+/// higher clock than it does on real data.
+Buffer noise(int64_t bytes, DType dtype) {
   constexpr int64_t kPatternBytes = int64_t{4} * 4099;
+  bytes = round_up(bytes, size_of(dtype));
+  Buffer memory = allocate(bytes);
+  std::byte* data = memory.get();
   uint32_t state = 1;
   with_format(dtype, [&]<class Format>(Format format) {
     for (int64_t at = 0; at < std::min(bytes, kPatternBytes); at += Format::kSize) {
@@ -75,7 +61,114 @@ void fill(std::byte* data, int64_t bytes, DType dtype) {
   for (int64_t at = kPatternBytes; at < bytes; at += kPatternBytes) {
     std::memcpy(data + at, data, static_cast<size_t>(std::min(kPatternBytes, bytes - at)));
   }
+  return memory;
 }
+
+/// Matrices of one layout, back to back.
+struct Stack {
+  Stack(DType dtype, Layout layout, int64_t rows, int64_t cols, int64_t count) {
+    std::tie(first, stride) = laid_out(dtype, layout, rows, cols);
+    memory = noise(stride * count, dtype);
+    first.data = memory.get();
+  }
+
+  template <class Byte>
+  [[nodiscard]] BasicBatch<Byte> entries(int64_t from, int64_t count) const {
+    Matrix start = first;
+    start.data += from * stride;
+    return {start, {{count, stride}}};
+  }
+
+  Buffer memory;
+  Matrix first;
+  int64_t stride = 0;
+};
+
+/// The operands of `matmul`, or of `masked_bmm`, which also stands in for `grouped_matmul`.
+class FloatOperands final : public TuningOperands {
+ public:
+  explicit FloatOperands(const Problem& p)
+      : problem_(p),
+        copies_(weight_copies(p, product_of(p.batch, p.k, p.n) * 2)),
+        lengths_(static_cast<size_t>(p.batch), p.m),
+        a_(p.dtype, p.a_layout, rows_of(p), p.k, p.batch),
+        b_(p.b_dtype.value_or(p.dtype), p.b_layout, p.k, p.n, p.batch * copies_),
+        out_(p.dtype, Layout::row, rows_of(p), p.n, p.batch) {
+    if (!cpu::is_ragged(p) || p.m == 0) return;
+    for (int64_t entry = 0; entry < p.batch; ++entry) {
+      lengths_[static_cast<size_t>(entry)] = 1 + entry * (2 * p.m - 2) / (p.batch - 1);
+    }
+  }
+
+  void multiply(const Plan& plan) override {
+    const int64_t batch = problem_.batch;
+    const ConstBatch a = a_.entries<const std::byte>(0, batch);
+    const ConstBatch b = b_.entries<const std::byte>(runs_++ % copies_ * batch, batch);
+    const Batch out = out_.entries<std::byte>(0, batch);
+    if (problem_.op == Operator::matmul) return matmul(a, b, out, {.plan = plan});
+    masked_bmm(
+        a, b, out,
+        {.lengths = ConstVector::contiguous(lengths_.data(), DType::i64, batch), .plan = plan});
+  }
+
+ private:
+  Problem problem_;
+  int64_t copies_;
+  int64_t runs_ = 0;
+  std::vector<int64_t> lengths_;
+  Stack a_;
+  Stack b_;
+  Stack out_;
+};
+
+/// The codes and scales of one quantised matrix. Any bytes are valid codes, and the scales are near
+/// 1 so that no product is denormal.
+struct QuantArrays {
+  QuantArrays(QuantFormat format, int64_t code_bytes, int64_t scale_bytes)
+      : codes(noise(code_bytes, DType::f32)), scales(noise(scale_bytes, DType::f32)) {
+    if (has_group_scales(format)) std::fill_n(scales.get(), scale_bytes, std::byte{kE8m0One});
+  }
+
+  Buffer codes;
+  Buffer scales;
+};
+
+class QuantOperands final : public TuningOperands {
+ public:
+  explicit QuantOperands(const Problem& p)
+      : problem_(p),
+        x_(p.a_format, p.m * code_cols(p.a_format, p.k),
+           p.m * scale_cols(p.a_format, p.k) * size_of(scale_dtype(p.a_format))),
+        out_(DType::bf16, Layout::row, p.m, p.n, 1) {
+    // Packed weights are padded, so these sizes hold plain ones too.
+    const int64_t code_bytes = packed_code_bytes(p.n, p.k);
+    const int64_t scale_bytes = packed_scale_bytes(p.b_format, p.n, p.k);
+    const int64_t copies = weight_copies(p, static_cast<double>(code_bytes + scale_bytes));
+    for (int64_t i = 0; i < copies; ++i) weights_.emplace_back(p.b_format, code_bytes, scale_bytes);
+  }
+
+  void multiply(const Plan& plan) override {
+    const Problem& p = problem_;
+    const auto plain = [&](const QuantArrays& arrays, QuantFormat format, int64_t rows) {
+      return ConstQuantized::contiguous(arrays.codes.get(), arrays.scales.get(), format, rows, p.k);
+    };
+    const ConstQuantized x = plain(x_, p.a_format, p.m);
+    const QuantArrays& w = weights_[runs_++ % weights_.size()];
+    if (p.b_layout == Layout::nz) {
+      const PackedQuantizedView packed{p.b_format, p.n, p.k, w.codes.get(), w.scales.get()};
+      quant_matmul(x, packed, out_.first, {.plan = plan});
+    } else {
+      quant_matmul(x, plain(w, p.b_format, p.n), out_.first, {.plan = plan});
+    }
+  }
+
+ private:
+  Problem problem_;
+  size_t runs_ = 0;
+  QuantArrays x_;
+  std::vector<QuantArrays> weights_;
+  Stack out_;
+};
 
 }  // namespace
 
@@ -91,38 +184,26 @@ std::pair<Matrix, int64_t> laid_out(DType dtype, Layout layout, int64_t rows, in
           blocked ? nz_bytes(dtype, rows, cols) : rows * cols * step * size_of(dtype)};
 }
 
-Rehearsal::Stack::Stack(DType dtype, Layout layout, int64_t rows, int64_t cols, int64_t count) {
-  std::tie(first, stride) = laid_out(dtype, layout, rows, cols);
-  memory = allocate(stride * count);
-  fill(memory.get(), stride * count, dtype);
-  first.data = memory.get();
+double operand_bytes(const Problem& p) {
+  const auto elements = [&](int64_t rows, int64_t cols) {
+    return product_of(p.batch, rows + kBlockWidth, cols + kBlockWidth);
+  };
+  const auto size = static_cast<double>(size_of(p.dtype));
+  // A code and its share of a scale take at most a byte.
+  const double input_size = p.op == Operator::quant_matmul ? 1 : size;
+  return input_size * (elements(p.m, p.k) + elements(p.k, p.n)) + size * elements(p.m, p.n);
 }
 
-bool Rehearsal::fits(const Problem& problem) { return bytes_of(shortened(problem)) <= kMostBytes; }
-
-Rehearsal::Rehearsal(const Problem& problem)
-    : problem_(checked(problem)),
-      copies_of_b_(copies_of_b(problem_)),
-      lengths_(static_cast<size_t>(problem_.batch), problem_.m),
-      a_(problem_.dtype, problem_.a_layout, rows_of(problem_), problem_.k, problem_.batch),
-      b_(problem_.b_dtype.value_or(problem_.dtype), problem_.b_layout, problem_.k, problem_.n,
-         problem_.batch * copies_of_b_),
-      out_(problem_.dtype, Layout::row, rows_of(problem_), problem_.n, problem_.batch) {
-  if (!cpu::is_ragged(problem_) || problem_.m == 0) return;
-  for (int64_t entry = 0; entry < problem_.batch; ++entry) {
-    lengths_[static_cast<size_t>(entry)] = 1 + entry * (2 * problem_.m - 2) / (problem_.batch - 1);
-  }
+double TuningOperands::bytes_for(const Problem& problem) {
+  Problem allocated = shortened(problem);
+  allocated.m = rows_of(allocated);
+  return operand_bytes(allocated);
 }
 
-void Rehearsal::run(const Plan& plan) {
-  const int64_t batch = problem_.batch;
-  const ConstBatch a = a_.entries<const std::byte>(0, batch);
-  const ConstBatch b = b_.entries<const std::byte>(runs_++ % copies_of_b_ * batch, batch);
-  const Batch out = out_.entries<std::byte>(0, batch);
-  if (problem_.op == Operator::matmul) return matmul(a, b, out, {.plan = plan});
-  masked_bmm(
-      a, b, out,
-      {.lengths = ConstVector::contiguous(lengths_.data(), DType::i64, batch), .plan = plan});
+std::unique_ptr<TuningOperands> TuningOperands::make(const Problem& problem) {
+  const Problem part = shortened(problem);
+  if (part.op == Operator::quant_matmul) return std::make_unique<QuantOperands>(part);
+  return std::make_unique<FloatOperands>(part);
 }
 
 }  // namespace slantile::ops

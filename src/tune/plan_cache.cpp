@@ -27,7 +27,8 @@ std::mutex unsaved_mutex;
 
 /// Entries that could not be written.
 std::map<std::string, Entry>& unsaved() {
-  static auto& entries = *new std::map<std::string, Entry>;  // for calls during exit too
+  // The map is never destroyed, so that calls during exit still find it.
+  static auto& entries = *new std::map<std::string, Entry>;
   return entries;
 }
 

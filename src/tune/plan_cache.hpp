@@ -1,5 +1,6 @@
-// Tuned plans, kept in memory and as one small text file each. A file is written under another name
-// and then renamed, so writers need no lock and lose no entry. Whatever cannot be read is a miss.
+// The store of tuned plans, with one small text file for each. A file is written under another name
+// and then renamed, so writers need no lock and lose no entry. A file that cannot be read is a
+// miss.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +16,7 @@ struct Entry {
   int64_t m = 0;  ///< the rows that it was tuned with
 };
 
-/// Empty if the environment names no folder.
+/// The folder of the files. It is empty if the environment names none.
 std::string cache_dir();
 
 /// `key` is one line. The caller checks that the plan's numbers are sound.
@@ -24,7 +25,8 @@ std::optional<Entry> find_plan(const std::string& key);
 /// If the folder cannot be written, the entry lasts until the process ends.
 void store_plan(const std::string& key, const Entry& entry);
 
-/// Grows with each `store_plan`.
+/// A number that grows with each `store_plan`, so that callers can tell when their copies are
+/// stale.
 int64_t cache_generation();
 
 std::string format_entry(const std::string& key, const Entry& entry);

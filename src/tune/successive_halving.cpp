@@ -30,7 +30,7 @@ double seconds_per_run(const Plan& plan, FunctionRef<void(const Plan&)> run) {
   }
 }
 
-/// How many plans run in each round, for at most `affordable` trials if that can be done.
+/// Returns how many plans run in each round, so as to stay within `affordable` trials if possible.
 std::vector<int64_t> rounds_within(int64_t plans, double affordable) {
   for (;; --plans) {
     std::vector<int64_t> rounds;
@@ -48,42 +48,42 @@ std::vector<int64_t> rounds_within(int64_t plans, double affordable) {
   }
 }
 
-struct Runner {
+struct Candidate {
   Plan plan;
   std::vector<double> seconds;
-  std::vector<double> against_first;  ///< its time over the first plan's, in the same round
+  std::vector<double> ratios;  ///< of its time to the baseline's in the same round
 };
 
 }  // namespace
 
-Plan race(const std::vector<Plan>& plans, FunctionRef<void(const Plan&)> run,
-          const std::function<void(const Trial&)>& on_trial) {
+Plan fastest_plan(const std::vector<Plan>& plans, FunctionRef<void(const Plan&)> run,
+                  const std::function<void(const Trial&)>& on_trial) {
   const double start = now();
   const double warm_up = std::max(seconds_per_run(plans.front(), run), kShortestTrialSeconds);
   const std::vector<int64_t> rounds =
       rounds_within(std::ssize(plans), kBudgetSeconds / warm_up - 1);
 
-  std::vector<Runner> runners;
-  runners.reserve(plans.size());
-  for (const Plan& plan : plans) runners.push_back({plan, {}, {}});
+  std::vector<Candidate> candidates;
+  candidates.reserve(plans.size());
+  for (const Plan& plan : plans) candidates.push_back({plan, {}, {}});
   Trial trial;
   for (const int64_t size : rounds) trial.total += size;
 
   for (const int64_t size : rounds) {
-    runners.resize(static_cast<size_t>(size));
-    for (Runner& runner : runners) {
-      runner.seconds.push_back(seconds_per_run(runner.plan, run));
-      runner.against_first.push_back(runner.seconds.back() / runners.front().seconds.back());
-      trial = {runner.plan, median(runner.seconds), trial.done + 1, trial.total};
+    candidates.resize(static_cast<size_t>(size));
+    for (Candidate& candidate : candidates) {
+      candidate.seconds.push_back(seconds_per_run(candidate.plan, run));
+      candidate.ratios.push_back(candidate.seconds.back() / candidates.front().seconds.back());
+      trial = {candidate.plan, median(candidate.seconds), trial.done + 1, trial.total};
       if (on_trial) on_trial(trial);
     }
-    std::sort(runners.begin() + 1, runners.end(), [](const Runner& x, const Runner& y) {
-      return median(x.against_first) < median(y.against_first);
+    std::sort(candidates.begin() + 1, candidates.end(), [](const Candidate& x, const Candidate& y) {
+      return median(x.ratios) < median(y.ratios);
     });
     if (now() - start > kBudgetSeconds) break;
   }
-  const bool beaten = runners.size() > 1 && median(runners[1].against_first) < kClearWin;
-  return runners[beaten ? 1 : 0].plan;
+  const bool beaten = candidates.size() > 1 && median(candidates[1].ratios) < kClearWin;
+  return candidates[beaten ? 1 : 0].plan;
 }
 
 }  // namespace slantile::tuning

@@ -218,6 +218,40 @@ TEST_F(CAbi, Settings) {
   EXPECT_TRUE(std::string_view(found.isas).ends_with(expected.isas.back()));
 }
 
+TEST_F(CAbi, QuantMatmulTakesAPlan) {
+  slantile_problem problem{.m = 6,
+                           .k = 8,
+                           .n = 19,
+                           .op = SLANTILE_OP_QUANT_MATMUL,
+                           .a_format = SLANTILE_INT8,
+                           .b_format = SLANTILE_INT4};
+  slantile_plan plan{};
+  ASSERT_EQ(slantile_get_plan(nullptr, problem, &plan), SLANTILE_OK);
+  const QuantOutput x(uniform_codes(QuantFormat::int8, 6, 8, 1));
+  const QuantOutput w(uniform_codes(QuantFormat::int4, 19, 8, 0x22));
+  EXPECT_TRUE(succeeds(slantile_quant_matmul_with_plan, to_c(x.view()), to_c(w.view()),
+                       to_c(out.view()), nullptr, &plan));
+  EXPECT_TRUE(out.holds(Values(6, 19, 16)));
+
+  plan.tile_n = 7;
+  EXPECT_TRUE(fails(slantile_quant_matmul_with_plan(nullptr, to_c(x.view()), to_c(w.view()),
+                                                    to_c(out.view()), nullptr, &plan),
+                    SLANTILE_BAD_VALUE, "tile_n"));
+  const PackedQuantized packed(w.view());
+  const slantile_packed_quantized view{SLANTILE_INT4, 19, 8, packed.view().codes,
+                                       packed.view().scales};
+  EXPECT_TRUE(fails(slantile_packed_quant_matmul_with_plan(nullptr, to_c(x.view()), view,
+                                                           to_c(out.view()), nullptr, &plan),
+                    SLANTILE_BAD_VALUE, "tile_n"));
+
+  // Other operators do not read the formats, which a program may have left unset.
+  problem.b_format = -77;
+  EXPECT_TRUE(fails(slantile_get_plan(nullptr, problem, &plan), SLANTILE_BAD_VALUE, "b_format"));
+  problem.op = SLANTILE_OP_MATMUL;
+  problem.dtype = SLANTILE_F32;
+  EXPECT_EQ(slantile_get_plan(nullptr, problem, &plan), SLANTILE_OK);
+}
+
 TEST_F(CAbi, PlansAndTuning) {
   const slantile_problem problem{.m = 3, .k = 5, .n = 19, .dtype = SLANTILE_F16, .b_layout = 1};
   const Problem same{.m = 3, .k = 5, .n = 19, .dtype = DType::f16, .b_layout = Layout::col};

@@ -5,6 +5,7 @@
 #include <set>
 #include <vector>
 
+#include "rig/quant.hpp"
 #include "rig/rig.hpp"
 
 namespace slantile::rig {
@@ -31,6 +32,63 @@ TEST(Plan, EveryCandidateGivesTheSameBits) {
       }
     });
   }
+}
+
+constexpr Problem quant_problem(QuantFormat format, int64_t m, int64_t k, int64_t n,
+                                Layout layout = Layout::col) {
+  return {.m = m,
+          .k = k,
+          .n = n,
+          .b_layout = layout,
+          .op = Operator::quant_matmul,
+          .a_format = format,
+          .b_format = format == QuantFormat::int8 ? QuantFormat::int4 : format};
+}
+
+TEST(Plan, AnyPlanGivesQuantMatmulTheSameBits) {
+  for_seeds(60, [](Random& random) {
+    const Problem p = quant_problem(random.pick(kQuantFormats), random_size(random, 40),
+                                    random_size(random, 2400), random_size(random, 70));
+    const Codes x = random_codes(random, p.a_format, p.m, p.k);
+    const Codes w = random_codes(random, p.b_format, p.n, p.k);
+    const Values expected = model_quant_matmul(x, w);
+    const QuantInput left(x);
+    const QuantInput right(w);
+    for_each_isa([&] {
+      for (const Plan& each : {random.pick(candidates(p)), random_plan(random)}) {
+        const Output plain(p.m, p.n);
+        const Output packed(p.m, p.n);
+        quant_matmul(left, right.view(), plain, {.plan = each});
+        quant_matmul(left, pack(right.view()), packed, {.plan = each});
+        EXPECT_TRUE(plain.holds(expected)) << name_of(p.a_format) << " " << to_string(each);
+        EXPECT_TRUE(packed.holds(expected)) << name_of(p.a_format) << " " << to_string(each);
+      }
+    });
+  });
+}
+
+TEST(Plan, QuantMatmulRefusesBadPlansAndProblems) {
+  const QuantInput x(uniform_codes(QuantFormat::int4, 2, 8, 1));
+  const Output out(2, 2);
+  Plan bad = plan(quant_problem(QuantFormat::int4, 2, 8, 2));
+  bad.block_k = 100;
+  EXPECT_TRUE(refuses(Error::Kind::value, {"block_k", "100", "256"},
+                      [&] { quant_matmul(x, x.view(), out, {.plan = bad}); }));
+  EXPECT_TRUE(out.holds(Values(2, 2, kNaN)));
+
+  const auto refused = [](std::initializer_list<std::string_view> words, auto Problem::*field,
+                          auto value) {
+    Problem problem = quant_problem(QuantFormat::int8, 2, 8, 2);
+    problem.*field = value;
+    return refuses(Error::Kind::value, words, [&] { tune(problem); });
+  };
+  EXPECT_TRUE(refused({"a_format is mxfp4", "b_format is int4", "int8 x int4"}, &Problem::a_format,
+                      QuantFormat::mxfp4));
+  EXPECT_TRUE(refused({"b_format", "QuantFormat"}, &Problem::b_format,
+                      static_cast<QuantFormat>(kFormatCount)));
+  EXPECT_TRUE(refused({"batch is 2"}, &Problem::batch, 2));
+  EXPECT_TRUE(refused({"2097152", "exact"}, &Problem::k, 1 << 21));
+  EXPECT_TRUE(refused({"GiB"}, &Problem::n, int64_t{1} << 40));
 }
 
 TEST(Plan, CandidatesVaryTilesOrdersAndGroups) {
@@ -101,7 +159,8 @@ TEST(Plan, RefusesBadProblems) {
 }
 
 TEST(Plan, NamesParseBack) {
-  for (const Operator op : {Operator::matmul, Operator::masked_bmm, Operator::grouped_matmul}) {
+  for (const Operator op :
+       {Operator::matmul, Operator::masked_bmm, Operator::grouped_matmul, Operator::quant_matmul}) {
     EXPECT_EQ(parse_operator(name_of(op)), op);
   }
   EXPECT_EQ(parse_layout("nz_transposed"), Layout::nz_transposed);
@@ -177,6 +236,35 @@ TEST_F(TuningProcess, AnEntryServesOnlyItsOwnProblem) {
                 const std::string tuned_isa = info().isa;
                 for_each_isa([&] { EXPECT_EQ(plan(kProblem).tuned, info().isa == tuned_isa); });
               }).passes());
+}
+
+TEST_F(TuningProcess, AQuantisedEntryServesOnlyItsFormatsAndLayout) {
+  EXPECT_TRUE(start([] {
+                for (const QuantFormat format : kQuantFormats) {
+                  for (const Layout layout : {Layout::col, Layout::nz}) {
+                    Problem problem = quant_problem(format, 3, 70, 20, layout);
+                    EXPECT_FALSE(plan(problem).tuned) << name_of(format) << " " << name_of(layout);
+                    const Plan best = tune(problem);
+                    problem.dtype = DType::f32;  // which this operator ignores
+                    EXPECT_EQ(plan(problem), best);
+                  }
+                }
+              }).passes());
+}
+
+TEST_F(TuningProcess, AutotuningReachesQuantMatmul) {
+  EXPECT_TRUE(start(
+                  [] {
+                    const Output out(2, 9);
+                    quant_matmul(
+                        QuantInput(uniform_codes(QuantFormat::int8, 2, 40, 1)),
+                        pack(QuantInput(uniform_codes(QuantFormat::int4, 9, 40, 0x11)).view()),
+                        out);
+                    EXPECT_TRUE(out.holds(Values(2, 9, 40)));
+                    EXPECT_TRUE(plan(quant_problem(QuantFormat::int8, 2, 40, 9, Layout::nz)).tuned);
+                  },
+                  "SLANTILE_AUTOTUNE=1")
+                  .passes());
 }
 
 TEST_F(TuningProcess, AnInterruptedRunStoresNothing) {
@@ -265,6 +353,15 @@ TEST_F(TuningProcess, AutotuningLeavesTheCallersOutputAlone) {
                   },
                   "SLANTILE_AUTOTUNE=1")
                   .passes());
+}
+
+TEST_F(TuningProcess, AutotuningSkipsACallWithNoRows) {
+  const auto multiply_nothing = [] {
+    quant_matmul(QuantInput(uniform_codes(QuantFormat::int8, 0, 40, 1)),
+                 QuantInput(uniform_codes(QuantFormat::int4, 9, 40, 1)).view(), Output(0, 9));
+  };
+  EXPECT_TRUE(start(multiply_nothing, "SLANTILE_AUTOTUNE=1").passes());
+  EXPECT_TRUE(cache.files().empty());
 }
 
 TEST_F(TuningProcess, NothingIsTunedUnasked) {

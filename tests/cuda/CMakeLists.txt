@@ -11,12 +11,12 @@ if(slantile_with_cuda)
   endif()
 endif()
 
-# The twin's fibers are x86-64 assembly.
+# The emulator's fibers are x86-64 assembly.
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   return()
 endif()
 
-# The back end's own sources as plain C++, with twin/cuda/ptx.hpp found before the real one. Its
+# The back end's own sources as plain C++. The emulator's ptx.hpp is found before the real one. Its
 # objects are linked ahead of the library, and so replace that part of it.
 get_directory_property(back_end DIRECTORY ${PROJECT_SOURCE_DIR}/src/cuda DEFINITION kernels)
 list(APPEND back_end gemm/hopper_absent.cpp)
@@ -31,7 +31,7 @@ target_sources(slantile_cuda_emulator INTERFACE $<TARGET_OBJECTS:slantile_cuda_h
 target_link_libraries(slantile_cuda_emulator PUBLIC slantile)
 
 if(SLANTILE_PYTHON)
-  # The extension's own objects, on the twin. tests/cuda/python/conftest.py loads it.
+  # The extension's own objects, on the emulator. tests/cuda/python/conftest.py loads it.
   add_library(slantile_cuda_emulator_core MODULE EXCLUDE_FROM_ALL $<TARGET_OBJECTS:_core>)
   get_target_property(core_libraries _core LINK_LIBRARIES)
   list(FILTER core_libraries INCLUDE REGEX "^nanobind")

@@ -1,4 +1,5 @@
-// The twin must catch each fault that it claims to, and pass the same kernel once that is mended.
+// The emulator must catch each fault that it claims to, and pass the same kernel once that is
+// mended.
 #include "cuda/runtime/threads.hpp"
 #include "emulators/cuda/runtime.hpp"
 #include "rig/rig.hpp"
@@ -29,8 +30,8 @@ Shared slot(int distance = 0) { return 16 * (thread_index() ^ distance); }
 
 const std::array<Chunk, 2> source{};
 
-TEST(Twin, CatchesMissingBarriers) {
-  EXPECT_TRUE(catches("twin", [](bool mended) {
+TEST(Emulator, CatchesMissingBarriers) {
+  EXPECT_TRUE(catches("emulator", [](bool mended) {
     store_shared(slot(), 1);
     mended ? sync_block() : sync_warp();
     load_shared<int>(slot(32));
@@ -55,7 +56,7 @@ TEST(Twin, CatchesMissingBarriers) {
   }));
 }
 
-TEST(Twin, CatchesMissingWaits) {
+TEST(Emulator, CatchesMissingWaits) {
   EXPECT_TRUE(catches("not been waited for", [](bool mended) {
     copy_async<16>(slot(), source.data(), 16);
     commit_copies();
@@ -68,7 +69,7 @@ TEST(Twin, CatchesMissingWaits) {
     if (mended) commit_copies();
     wait_copies<0>();
   }));
-  EXPECT_TRUE(catches("twin", [](bool mended) {
+  EXPECT_TRUE(catches("emulator", [](bool mended) {
     copy_async<16>(slot(), source.data(), 16);
     commit_copies();
     if (!mended) sync_block();
@@ -78,7 +79,7 @@ TEST(Twin, CatchesMissingWaits) {
   }));
 }
 
-TEST(Twin, CatchesBadAddresses) {
+TEST(Emulator, CatchesBadAddresses) {
   EXPECT_TRUE(catches("misaligned load",
                       [](bool mended) { load_global<Chunk>(source[0].at + (mended ? 0 : 2)); }));
   EXPECT_TRUE(catches("misaligned source", [](bool mended) {
@@ -98,7 +99,7 @@ TEST(Twin, CatchesBadAddresses) {
   }));
 }
 
-TEST(Twin, CatchesDivergence) {
+TEST(Emulator, CatchesDivergence) {
   EXPECT_TRUE(catches("parted ways", [](bool mended) {
     if (mended || lane_index() < 31) shuffle(1, 0);
   }));
@@ -107,7 +108,7 @@ TEST(Twin, CatchesDivergence) {
   }));
 }
 
-TEST(Twin, KeepsTheLimitsOfALaunch) {
+TEST(Emulator, KeepsTheLimitsOfALaunch) {
   const Probe idle{[](bool /*mended*/) {}, true};
   EXPECT_TRUE(rig::refuses(Error::Kind::device, {"launch bounds"}, [&] { run(idle, {1, 96}); }));
   run(idle, {1, 32, 100 * 1024}, 1);
@@ -116,12 +117,12 @@ TEST(Twin, KeepsTheLimitsOfALaunch) {
   }));
 }
 
-TEST(Twin, ReceivesTheCallsOfTheCpusTests) {
+TEST(Emulator, ReceivesTheCallsOfTheCpusTests) {
   const rig::Input one(rig::Values(1, 1, 1), DType::bf16);
-  const int64_t before = twin::counts().launches;
+  const int64_t before = emulator::counts().launches;
   slantile::matmul(one, one, rig::Output(1, 1));
   slantile::dot(one.vector(), one.vector());
-  EXPECT_EQ(twin::counts().launches, before + 2);
+  EXPECT_EQ(emulator::counts().launches, before + 2);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The twin's lane layouts against CuTe's, at compile time.
+// The emulator's lane layouts against CuTe's, at compile time.
 #include <cute/tensor.hpp>
 // These must follow.
 #include <cute/atom/copy_traits_sm75.hpp>
@@ -6,7 +6,7 @@
 
 #include "emulators/cuda/layouts.hpp"
 
-namespace slantile::twin {
+namespace slantile::emulator {
 namespace {
 
 /// CuTe maps (lane, value) to a column-major index in [M, K], [N, K] and [M, N].
@@ -18,7 +18,7 @@ constexpr bool mma_agrees(int per_word) {
     for (int value = 0; value < 4 * per_word; ++value) {
       const Place a = place_in_a(per_word, lane, value);
       const Place b = place_in_b(per_word, lane, value % (2 * per_word));
-      const Place sum = place_in_sums(lane, value % 4);
+      const Place sum = place_in_accumulators(lane, value % 4);
       if (typename Traits::ALayout{}(lane, value) != a.row + 16 * a.col ||
           typename Traits::BLayout{}(lane, value % (2 * per_word)) != b.col + 8 * b.row ||
           typename Traits::CLayout{}(lane, value % 4) != sum.row + 16 * sum.col) {
@@ -53,4 +53,4 @@ static_assert(load_agrees<cute::SM75_U16x8_LDSM_T>(true));
 static_assert(!load_agrees<cute::SM75_U16x8_LDSM_T>(false), "the comparison can fail");
 
 }  // namespace
-}  // namespace slantile::twin
+}  // namespace slantile::emulator

@@ -1,4 +1,5 @@
-// Runs the tests of this folder, and those of tests/cpp that hold for any back end, on the twin.
+// Runs the tests of this folder, and those of tests/cpp that hold for any back end, on the
+// emulator.
 #include <cstdlib>
 #include <iostream>
 #include <string>
@@ -12,7 +13,7 @@ namespace {
 namespace rig = slantile::rig;
 
 constexpr const char* kFilter =
-    "Cuda*:Twin*:Matmul.*:MaskedBmm.*:GroupedMatmul.*:Dot.*:SameBits.*:Numerics.*:Arguments.*:"
+    "Cuda*:Emulator*:Matmul.*:MaskedBmm.*:GroupedMatmul.*:Dot.*:SameBits.*:Numerics.*:Arguments.*:"
     "Overlap.*:COperators.*:"
     "Quantize.*:Dequantize.*:FlatQuant.*:FlatArguments.ShapesAndTypes:QuantMatmul.*"
     // The CPU's own plans, threads, floating-point mode and BLAS interface.
@@ -44,7 +45,7 @@ class FreshSettings : public testing::EmptyTestEventListener {
 
 /// Work that went anywhere but to the given stream would leave the graph empty.
 slantile_status capture_and_replay(const rig::CallOnStream& call) {
-  slantile::twin::Graph graph;
+  slantile::emulator::Graph graph;
   const slantile_stream stream{&graph, 1};
   const slantile_status status = call(&stream);
   EXPECT_FALSE(graph.launches.empty());
@@ -62,7 +63,7 @@ int main(int argc, char** argv) {
   setenv("SLANTILE_TEST_ISAS", "portable", 1);  // each case once
   unsetenv("SLANTILE_AUTOTUNE");
   rig::on_stream = capture_and_replay;
-  std::cout << "Scale " << rig::scale() << ", on the host twin of the CUDA back end\n";
+  std::cout << "Scale " << rig::scale() << ", on the CUDA emulator\n";
   testing::UnitTest::GetInstance()->listeners().Append(new FreshSettings);
   return RUN_ALL_TESTS();
 }

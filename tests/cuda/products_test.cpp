@@ -10,7 +10,7 @@ namespace slantile::rig {
 namespace {
 
 constexpr cuda::Stream kStream{};
-constexpr cuda::Stream kCramped{nullptr, twin::kCrampedDevice};
+constexpr cuda::Stream kCramped{nullptr, emulator::kCrampedDevice};
 
 /// The corner of a matrix with NaN round it, whose lines are aligned whatever its size.
 class Aligned {
@@ -170,10 +170,11 @@ TEST(CudaMasked, MasksOverManyTilesAndWaves) {
   for (const cuda::Stream& stream : {kStream, kCramped}) {
     for (const Storage storage : {Storage::row, Storage::col}) {
       const Ragged batch(5, kRows, storage);
-      twin::counts() = {};
+      emulator::counts() = {};
       batch.run(stream, {.mask = ConstMatrix::row_major(mask.data(), DType::boolean, 5, kRows)});
       EXPECT_TRUE(batch.has_rows([&](int64_t row) { return mask[row] != 0; }));
-      EXPECT_EQ(twin::counts().largest_allocation <= 4096, stream.device == twin::kCrampedDevice);
+      EXPECT_EQ(emulator::counts().largest_allocation <= 4096,
+                stream.device == emulator::kCrampedDevice);
     }
   }
 }
@@ -193,7 +194,7 @@ TEST(CudaMasked, AGraphReadsItsLengthsWhenItIsReplayed) {
   SparseMemory memory(4096);  // faults if the host reads it during capture
   const Ragged by_lengths(2, 8);
   const Ragged by_mask(2, 8);
-  twin::Graph graph;
+  emulator::Graph graph;
   by_lengths.run(graph.stream(), {.lengths = ConstVector::contiguous(memory.data(), DType::u8, 2)});
   by_mask.run(graph.stream(), {.mask = ConstMatrix::row_major(memory.data(), DType::u8, 2, 8)});
   auto* numbers = reinterpret_cast<uint8_t*>(memory.open(0, 16));
@@ -288,7 +289,7 @@ TEST(CudaPlan, OnlyTilesThatFitTheDeviceAreOffered) {
 
 TEST(CudaPlan, TuningIsKeptForItsDeviceAndNeverEntersAGraph) {
   const Problem problem{.m = 2, .k = 8, .n = 9, .dtype = DType::f32};
-  twin::Graph graph;
+  emulator::Graph graph;
   EXPECT_TRUE(
       refuses(Error::Kind::value, {"captured"}, [&] { cuda::tune(graph.stream(), problem); }));
   const Input a(Values(2, 8, 1), DType::f32);

@@ -1,6 +1,7 @@
 // The paths of the quantised kernels that the CPU's cases are too small or too unaligned to reach.
 #include "rig/quant.hpp"
 
+#include "cuda/quant/planner.hpp"
 #include "emulators/cuda/runtime.hpp"
 #include "rig/rig.hpp"
 
@@ -25,7 +26,7 @@ TEST(CudaQuantMatmul, BothKernelsOnEveryWayToFetch) {
   }
 }
 
-TEST(CudaQuantMatmul, WidenedSumsNeverOverflow) {
+TEST(CudaQuantMatmul, AccumulatorsNeverOverflow) {
   // Each is past what 32 bits hold of codes times 16: in all, and in one warp's segment.
   for (const auto& [m, k] : {std::pair{33, 1 << 17}, {1, 1 << 20}}) {
     const QuantInput x(uniform_codes(QuantFormat::int4, 1, k, 0x88));
@@ -36,6 +37,67 @@ TEST(CudaQuantMatmul, WidenedSumsNeverOverflow) {
     cuda::quant_matmul({}, rows, x.view(), out);
     EXPECT_TRUE(out.holds(Values(m, 1, 64.0F * static_cast<float>(k))));
   }
+}
+
+Problem problem_for(QuantFormat format, int64_t m, int64_t k, int64_t n) {
+  return {.m = m,
+          .k = k,
+          .n = n,
+          .op = Operator::quant_matmul,
+          .a_format = format,
+          .b_format = weights_for(format)};
+}
+
+TEST(CudaQuantMatmul, EveryCandidateGivesTheSameBits) {
+  Random random(1);
+  for (const QuantFormat format : kQuantFormats) {
+    const Codes x = random_codes(random, format, 130, 64);
+    const Codes w = random_codes(random, weights_for(format), 136, 64);
+    const Values expected = model_quant_matmul(x, w);
+    const std::vector<Plan> plans = cuda::candidates({}, problem_for(format, 130, 64, 136));
+    EXPECT_EQ(plans.at(0), cuda::plan({}, problem_for(format, 130, 64, 136)));
+    EXPECT_EQ(plans.at(1).kernel, Kernel::stream);
+    for (const Plan& plan : plans) {
+      if (plan != plans[1] && !in_sample()) continue;
+      const Output out(130, 136);
+      cuda::quant_matmul({}, QuantInput(x), QuantInput(w).view(), out, {.plan = plan});
+      EXPECT_TRUE(out.holds(expected)) << name_of(format) << " " << to_string(plan);
+    }
+  }
+}
+
+TEST(CudaQuantMatmul, RefusesPlansAndFormatsWithoutAKernel) {
+  const auto refused = [](std::initializer_list<std::string_view> words, int64_t k,
+                          const Plan& plan) {
+    const QuantInput x(uniform_codes(QuantFormat::int4, 1, k, 0x88));
+    return refuses(Error::Kind::value, words,
+                   [&] { cuda::quant_matmul({}, x, x.view(), Output(1, 1), {.plan = plan}); });
+  };
+  EXPECT_TRUE(
+      refused({"tiled 64x64", "stream 16x32", "tiled 128x128"}, 8, {.tile_m = 64, .tile_n = 64}));
+  EXPECT_TRUE(refused({"group"}, 8, {.tile_m = 128, .tile_n = 128, .group = 0}));
+  // The tiled kernel's accumulators would overflow.
+  EXPECT_TRUE(refused({"131072", "expected stream"}, 1 << 17, {.tile_m = 128, .tile_n = 128}));
+  EXPECT_TRUE(refuses(Error::Kind::value, {"no CUDA kernel", "int8 x int8"},
+                      [] { cuda::check_has_quant_kernel(QuantFormat::int8, QuantFormat::int8); }));
+}
+
+TEST(CudaQuantMatmul, IsTunedForItsFormatsAndLayout) {
+  const Problem problem = problem_for(QuantFormat::int8, 2, 40, 9);
+  const QuantInput x(uniform_codes(QuantFormat::int8, 2, 40, 1));
+  const QuantInput w(uniform_codes(QuantFormat::int4, 9, 40, 0x11));
+  const Output out(2, 9);
+  setenv("SLANTILE_AUTOTUNE", "1", 1);
+  cuda::quant_matmul({}, x, w.view(), out);
+  unsetenv("SLANTILE_AUTOTUNE");
+  EXPECT_TRUE(out.holds(Values(2, 9, 40)));
+  EXPECT_TRUE(cuda::plan({}, problem).tuned);
+
+  Problem packed = problem_for(QuantFormat::mxfp4, 2, 40, 9);
+  EXPECT_FALSE(cuda::plan({}, packed).tuned);
+  packed.b_layout = Layout::nz;
+  const Plan best = cuda::tune({}, packed);
+  EXPECT_EQ(cuda::plan({}, packed), best);
 }
 
 TEST(CudaSameBits, Mxfp4RowsInEitherKernel) {
@@ -54,9 +116,9 @@ TEST(CudaSameBits, Mxfp4RowsInEitherKernel) {
       close_to_float64(tiled.values(), model_dequantize(x), model_dequantize(w).transposed()));
   ConstQuantized few = left;
   few.codes.rows = few.scales.rows = 5;
-  const Output streamed(5, 9);
-  cuda::quant_matmul({}, few, QuantInput(w).view(), streamed);
-  EXPECT_TRUE(streamed.holds(tiled.values().block(0, 0, 5, 9)));
+  const Output gemv(5, 9);
+  cuda::quant_matmul({}, few, QuantInput(w).view(), gemv);
+  EXPECT_TRUE(gemv.holds(tiled.values().block(0, 0, 5, 9)));
 }
 
 /// With more tokens than blocks, in two runs that are not evenly spaced.
@@ -83,7 +145,7 @@ void expect_transform(int device, DType dtype, int64_t run, int64_t m, int64_t n
 TEST(CudaFlatQuant, BlocksTakeSeveralTokens) {
   expect_transform(1, DType::bf16, 9, 40, 32, true);
   expect_transform(1, DType::f16, 9, 33, 24, false);
-  expect_transform(twin::kCrampedDevice, DType::f32, 5, 12, 16, true);
+  expect_transform(emulator::kCrampedDevice, DType::f32, 5, 12, 16, true);
 }
 
 TEST(CudaFlatQuant, WhatDoesNotFitComesInBands) {

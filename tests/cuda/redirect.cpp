@@ -10,17 +10,18 @@ namespace {
 
 /// Each device gets its share of the cases.
 cuda::Stream stream_for(int64_t size) {
-  return {nullptr, static_cast<int>(static_cast<uint64_t>(size) % twin::kDevices)};
+  return {nullptr, static_cast<int>(static_cast<uint64_t>(size) % emulator::kDevices)};
 }
 
 cuda::Stream stream_for(const ConstMatrix& matrix) { return stream_for(matrix.rows ^ matrix.cols); }
 
 /// A plan for the CPU stands for one of the GPU's tiles, in the same order.
 template <class Options>
-Options translated(Options options, const cuda::Stream& stream, DType dtype) {
+Options translated(Options options, const cuda::Stream& stream, DType dtype,
+                   Operator op = Operator::matmul) {
   if (!options.plan) return options;
   const std::vector<Plan> plans =
-      cuda::candidates(stream, {.m = 1, .k = 1, .n = 1, .dtype = dtype});
+      cuda::candidates(stream, {.m = 1, .k = 1, .n = 1, .dtype = dtype, .op = op});
   Plan plan = plans.at((options.plan->tile_m + options.plan->threads) % plans.size());
   plan.order = options.plan->order;
   plan.group = options.plan->group;
@@ -81,12 +82,16 @@ void flat_quant(const ConstBatch& x, const ConstMatrix& p1, const ConstMatrix& p
 
 void quant_matmul(const ConstQuantized& x, const ConstQuantized& w, const Matrix& out,
                   const QuantMatmulOptions& options) {
-  cuda::quant_matmul(stream_for(out), x, w, out, options);
+  const cuda::Stream stream = stream_for(out);
+  cuda::quant_matmul(stream, x, w, out,
+                     translated(options, stream, out.dtype, Operator::quant_matmul));
 }
 
 void quant_matmul(const ConstQuantized& x, const PackedQuantizedView& w, const Matrix& out,
                   const QuantMatmulOptions& options) {
-  cuda::quant_matmul(stream_for(out), x, w, out, options);
+  const cuda::Stream stream = stream_for(out);
+  cuda::quant_matmul(stream, x, w, out,
+                     translated(options, stream, out.dtype, Operator::quant_matmul));
 }
 
 }  // namespace slantile

@@ -110,7 +110,7 @@ void quant_products(Arguments& d, const Shape& s) {
   const slantile_quantized w = d.quantized(d.choice(0, 2), s.n, s.k);
   const slantile_matrix out = d.matrix(s.out_type, s.m, s.n);
   const slantile_vector* bias = d.optional_vector(s.type, s.n);
-  if (d.coin()) return call(d, slantile_quant_matmul, nullptr, x, w, out, bias);
+  if (d.coin()) return call(d, slantile_quant_matmul_with_plan, nullptr, x, w, out, bias, d.plan());
 
   int64_t code_bytes = 0;
   int64_t scale_bytes = 0;
@@ -120,14 +120,14 @@ void quant_products(Arguments& d, const Shape& s) {
   void* scales = d.bytes(static_cast<double>(scale_bytes));
   slantile_packed_quantized packed{w.format, w.codes.rows, w.cols, codes, scales};
   if (d.coin()) call(d, slantile_pack_quantized, w, codes, scales, d.or_null(&packed));
-  call(d, slantile_packed_quant_matmul, nullptr, x, packed, out, bias);
+  call(d, slantile_packed_quant_matmul_with_plan, nullptr, x, packed, out, bias, d.plan());
 }
 
 void plans(Arguments& d, const Shape& s) {
   const auto size = [&](int64_t small) { return d.coin() ? d.extreme() : small; };
-  const slantile_problem problem{size(s.m),      size(s.k),      size(s.n),
-                                 s.type,         s.b_type,       d.choice(0, 4),
-                                 d.choice(0, 4), d.choice(0, 2), size(s.count)};
+  const slantile_problem problem{size(s.m),     size(s.k),      size(s.n),      s.type,
+                                 s.b_type,      d.choice(0, 4), d.choice(0, 4), d.choice(0, 3),
+                                 size(s.count), d.choice(0, 2), d.choice(0, 2)};
   std::array<slantile_plan, 3> found{};
   int64_t count = 0;
   call(d, slantile_get_plan, nullptr, problem, d.or_null(found.data()));
@@ -151,8 +151,10 @@ void tuning(Arguments& d, const Shape& s) {
                                  s.b_type,
                                  d.choice(0, 4),
                                  d.choice(0, 4),
+                                 d.choice(0, 3),
+                                 std::min<int64_t>(s.count, 4),
                                  d.choice(0, 2),
-                                 std::min<int64_t>(s.count, 4)};
+                                 d.choice(0, 2)};
   slantile_on_trial* stop = [](void* /*context*/, const slantile_trial* /*trial*/) { return 1; };
   if (d.rarely()) call(d, slantile_tune, nullptr, problem, stop, nullptr, nullptr);
 }

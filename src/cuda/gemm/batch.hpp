@@ -11,13 +11,14 @@
 
 namespace slantile::cuda {
 
-/// `a` or `b` as lines that run along its closer, or blocked, axis. The other axis of K is the
-/// "outer" one: M or N.
+/// `a` or `b`, seen as lines of elements. Lines run along the axis with the smaller stride, or
+/// along the blocked one. An operand's axis other than K is called its outer axis: M for `a`, N for
+/// `b`.
 struct Operand {
   const std::byte* data;
   int64_t line_stride;
   int64_t step;          ///< between the elements of a line
-  int64_t block_stride;  ///< between those that are kBlockWidth apart
+  int64_t block_stride;  ///< between elements that are kBlockWidth apart
   bool along_depth;      ///< whether lines run along K
 
   [[nodiscard]] constexpr const std::byte* at(int64_t line, int64_t element) const {
@@ -31,6 +32,7 @@ struct Output {
   int64_t col_stride;
 };
 
+/// One product of a batch.
 struct Entry {
   Operand a;
   Operand b;
@@ -47,7 +49,7 @@ struct BatchStrides {
   int64_t sizes[kAxes - 1] = {1, 1};  ///< innermost first
   int64_t strides[kAxes] = {};
 
-  /// None for a list, or if too many axes remain after merging those that can be.
+  /// Merges the axes that are evenly spaced, and returns none if more than kAxes remain.
   static std::optional<BatchStrides> of(std::span<const BatchAxis> axes);
 
   [[nodiscard]] constexpr bool is_linear() const { return sizes[0] == 1; }
@@ -68,8 +70,9 @@ struct ValidRows {
   int64_t pitch = 0;
 };
 
-struct Products {
-  /// The entries are either in `list`, or `first` at the offsets below.
+/// The argument of a GEMM kernel: the entries of one launch, their valid parts and the tile order.
+struct GemmBatch {
+  /// The entries are either in `list`, or are `first` moved by the strides below.
   Entry first;
   const Entry* list = nullptr;
   BatchStrides a_strides;
@@ -78,13 +81,13 @@ struct Products {
   int64_t origin = 0;  ///< the index, for those offsets, of the first entry here
   int64_t count = 0;
 
-  // On the device. One without data limits nothing.
+  // The lengths are in device memory. A vector without data sets no limit.
   ConstVector lengths;
   ConstVector n_lengths;
   ConstVector k_lengths;
   ValidRows valid;
-  /// All entries have the same `a` and `out`, and take their rows in turn. `lengths` then has the
-  /// `origin` groups before these too.
+  /// Whether all entries share one `a` and `out`, and take consecutive groups of their rows.
+  /// `lengths` then starts at the first group of the whole call, rather than at `origin`.
   bool grouped = false;
 
   TileOrder order = TileOrder::row;
@@ -98,7 +101,7 @@ struct Epilogue {
   ConstVector bias;  ///< none if it has no data
 };
 
-/// A shape in which the general kernel is compiled.
+/// A block's tile of the output, and a warp's, for which a kernel is compiled.
 struct TileShape {
   int rows;
   int cols;
@@ -109,7 +112,7 @@ struct TileShape {
 
   /// Each stage holds this many bytes of K for each row and column of the tile.
   static constexpr int kLineBytes = 128;
-  /// After the stages, for the schedule.
+  /// The shared memory after the stages, where TileWalk keeps its state.
   static constexpr int kScheduleBytes = 256;
 
   [[nodiscard]] constexpr int threads() const { return rows / warp_rows * (cols / warp_cols) * 32; }
@@ -124,9 +127,9 @@ inline constexpr TileShape kSquareTile{128, 128, 64, 64, 3, 2};
 inline constexpr TileShape kSmallTile{64, 64, 32, 32, 6, 2};
 inline constexpr TileShape kFloatTile{64, 128, 32, 64, 3, 2};
 
-/// The general kernel, in the plan's shape. `tiles` is at least the number of valid tiles.
-void multiply_general(const Device& device, const Plan& plan, int64_t tiles, DType a_type,
-                      DType b_type, const Products& products, const Epilogue& epilogue);
+/// Launches the general kernel in the plan's shape. `tiles` is at least the number of valid tiles.
+void launch_general_gemm(const Device& device, const Plan& plan, int64_t tiles, DType a_type,
+                         DType b_type, const GemmBatch& batch, const Epilogue& epilogue);
 
 /// The rows and columns that a cluster of two blocks of the Hopper kernel draws.
 inline constexpr int64_t kHopperTile = 256;
@@ -134,23 +137,25 @@ inline constexpr int64_t kHopperTile = 256;
 /// Whether the build has that kernel.
 bool has_hopper_kernel();
 
-/// For dense 16-bit products that `suits_hopper`.
-void multiply_hopper(const Device& device, DType dtype, const Products& products,
-                     const Epilogue& epilogue);
+/// Launches the Hopper kernel, for a call that `suits_hopper`.
+void launch_hopper_gemm(const Device& device, DType dtype, const GemmBatch& batch,
+                        const Epilogue& epilogue);
 
-/// Copies `count` entries to the device as arguments of kernels, which a graph keeps.
+/// Copies `count` entries to the device. They travel as kernel arguments, because a CUDA graph
+/// keeps those, whereas it would read host memory again at each replay.
 void upload_entries(const Device& device, Entry* to, int64_t count,
                     FunctionRef<Entry(int64_t)> entry);
 
 void list_valid_rows(const Device& device, const ConstMatrix& mask, const ValidRows& to);
 
-/// Zeros the invalid part of `out`. `mask` is the one that `products.valid` came from, if any.
-void zero_invalid(const Device& device, const Products& products, const ConstMatrix& mask,
+/// Zeros the invalid part of `out`. `mask` is the one that `batch.valid` came from, if any.
+void zero_invalid(const Device& device, const GemmBatch& batch, const ConstMatrix& mask,
                   int64_t most_rows, DType out_type);
 
-/// Values of mixed sign near 1, for the tuner.
+/// Fills the tuner's operands with values of mixed sign near 1.
 void fill_with_noise(const Device& device, std::byte* data, int64_t bytes, DType dtype);
 
-void sum_products(Device& device, const ConstVector& x, const ConstVector& y, float* result);
+/// Launches the kernels of `dot`.
+void launch_dot(Device& device, const ConstVector& x, const ConstVector& y, float* result);
 
 }  // namespace slantile::cuda

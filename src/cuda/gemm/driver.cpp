@@ -32,7 +32,7 @@ Operand operand_of(const ConstMatrix& matrix) {
 }
 
 /// The part of an entry that lies in a window of rows.
-Entry entry_of(const Call& call, int64_t index, Range window) {
+Entry entry_of(const GemmCall& call, int64_t index, Range window) {
   ConstMatrix a = call.a[index];
   ConstMatrix b = call.b[index];
   const Range rows = Range{0, a.rows}.piece(window.begin, window.size());
@@ -52,32 +52,33 @@ std::optional<BatchStrides> strides_of(const BasicBatch<Byte>& batch) {
   return batch.first().empty() ? BatchStrides{} : BatchStrides::of(batch.axes());
 }
 
-/// With `first` filled in if all operands are strided, and else with `count` 0.
-Products strided_products(const Call& call) {
-  Products products{};
+/// Describes a call whose operands are all strided. For any other call, `count` is left at 0.
+GemmBatch strided_batch(const GemmCall& call) {
+  GemmBatch batch{};
   const auto a = strides_of(call.a);
   const auto b = strides_of(call.b);
   const auto out = strides_of(call.out);
-  if (!a || !b || !out) return products;
-  products.first = entry_of(call, 0, {0, call.out.first().rows});
-  products.a_strides = *a;
-  products.b_strides = *b;
-  products.out_strides = *out;
-  products.count = call.count;
-  return products;
+  if (!a || !b || !out) return batch;
+  batch.first = entry_of(call, 0, {0, call.out.first().rows});
+  batch.a_strides = *a;
+  batch.b_strides = *b;
+  batch.out_strides = *out;
+  batch.count = call.count;
+  return batch;
 }
 
 ConstVector part_of(const ConstVector& lengths, Range entries) {
   return lengths.data != nullptr ? lengths.slice(entries.begin, entries.size()) : lengths;
 }
 
-/// One launch of the general kernel, with what must come before and after it. Waves bound the
-/// scratch, which holds the lists of entries and of valid rows.
+/// Runs a call in waves. A wave is one launch of the general kernel, with the small kernels that
+/// list its entries and valid rows before it and zero its padding after it. Those lists take
+/// scratch, so a call is cut into as many waves as keep the scratch within its limit.
 class Waves {
  public:
-  Waves(Device& device, const Call& call, const Plan& plan)
-      : device_(device), call_(call), plan_(plan), products_(strided_products(call)) {
-    const bool is_list = products_.count == 0;
+  Waves(Device& device, const GemmCall& call, const Plan& plan)
+      : device_(device), call_(call), plan_(plan), batch_(strided_batch(call)) {
+    const bool is_list = batch_.count == 0;
     for (int64_t index = 0; index < (is_list ? call.count : 1); ++index) {
       most_rows_ = std::max(most_rows_, call.out[index].rows);
       most_cols_ = std::max(most_cols_, call.out[index].cols);
@@ -88,16 +89,15 @@ class Waves {
     const int64_t list_bytes = is_list ? sizeof(Entry) : 0;
     const int64_t entry_bytes = list_bytes + (is_masked ? 4 * (window_ + 2) : 0);
     capacity_ = entry_bytes > 0 ? smaller(call.count, limit / entry_bytes) : call.count;
-    products_.grouped = call.grouped;
-    products_.order = plan.order;
-    products_.group = plan.group;
+    batch_.grouped = call.grouped;
+    batch_.order = plan.order;
+    batch_.group = plan.group;
     if (entry_bytes == 0) return;
 
     std::byte* scratch = device.allocate(capacity_ * entry_bytes);
-    if (is_list) products_.list = list_ = reinterpret_cast<Entry*>(scratch);
+    if (is_list) batch_.list = list_ = reinterpret_cast<Entry*>(scratch);
     auto* numbers = reinterpret_cast<int32_t*>(scratch + capacity_ * list_bytes);
-    if (is_masked)
-      products_.valid = {numbers, numbers + capacity_, numbers + 2 * capacity_, window_};
+    if (is_masked) batch_.valid = {numbers, numbers + capacity_, numbers + 2 * capacity_, window_};
   }
 
   void run() {
@@ -111,7 +111,7 @@ class Waves {
 
  private:
   void run_wave(Range entries, Range rows) {
-    Products& p = products_;
+    GemmBatch& p = batch_;
     p.first = entry_of(call_, 0, rows);
     p.origin = entries.begin;
     p.count = entries.size();
@@ -129,12 +129,12 @@ class Waves {
       p.lengths = ConstVector::contiguous(p.valid.counts, DType::i32, p.count);
     }
 
-    // No grid is larger than this, and with it the product cannot overflow.
+    // `tiles` only bounds the grid, which is never this large. The cap prevents an overflow.
     const auto capped = [](int64_t count) { return smaller(count, 1 << 16); };
     const int64_t tiles = capped(p.count) * capped(ceil_div(rows.size(), plan_.tile_m)) *
                           capped(ceil_div(most_cols_, plan_.tile_n));
-    multiply_general(device_, plan_, tiles, call_.a.first().dtype, call_.b.first().dtype, p,
-                     call_.epilogue);
+    launch_general_gemm(device_, plan_, tiles, call_.a.first().dtype, call_.b.first().dtype, p,
+                        call_.epilogue);
 
     const bool has_padding = p.lengths.data != nullptr || p.n_lengths.data != nullptr;
     if (call_.zero_invalid && has_padding && (!p.grouped || entries.end == call_.count)) {
@@ -143,14 +143,14 @@ class Waves {
   }
 
   Device& device_;
-  const Call& call_;
+  const GemmCall& call_;
   const Plan& plan_;
-  Products products_;
+  GemmBatch batch_;
   Entry* list_ = nullptr;
   int64_t most_rows_ = 0;
   int64_t most_cols_ = 0;
   int64_t window_ = 0;    ///< the rows of a wave
-  int64_t capacity_ = 0;  ///< its entries
+  int64_t capacity_ = 0;  ///< the entries of a wave
 };
 
 /// TMA takes aligned, rising strides below 2^40. `lines` of `length` elements must not overlap.
@@ -192,12 +192,12 @@ std::optional<BatchStrides> BatchStrides::of(std::span<const BatchAxis> axes) {
   return strides;
 }
 
-bool suits_hopper(const Call& call) {
+bool suits_hopper(const GemmCall& call) {
   constexpr int64_t kMost = int64_t{1} << 30;
   const bool is_dense = call.mask.data == nullptr && call.lengths.data == nullptr &&
                         call.n_lengths.data == nullptr && call.k_lengths.data == nullptr;
   if (!is_dense || call.a.first().dtype == DType::f32) return false;
-  const Products p = strided_products(call);
+  const GemmBatch p = strided_batch(call);
   const Entry& e = p.first;
   return p.count > 0 && std::min({e.rows, e.cols, e.depth}) > 0 &&
          std::max({e.rows, e.cols, e.depth}) < kMost &&
@@ -207,16 +207,16 @@ bool suits_hopper(const Call& call) {
          suits_tma(e.b, p.b_strides, p.count, e.cols, e.depth);
 }
 
-void run_products(Device& device, const Call& call, const Plan& plan) {
+void run_gemm(Device& device, const GemmCall& call, const Plan& plan) {
   if (plan.kernel != Kernel::hopper) return Waves(device, call, plan).run();
   if (!suits_hopper(call)) {
     fail_value("plan.kernel is hopper; it takes dense products with K above 0, a row-major a, a ",
                "row- or column-major b, and addresses and strides that are multiples of 16 bytes");
   }
-  Products products = strided_products(call);
-  products.order = plan.order;
-  products.group = plan.group;
-  multiply_hopper(device, call.a.first().dtype, products, call.epilogue);
+  GemmBatch batch = strided_batch(call);
+  batch.order = plan.order;
+  batch.group = plan.group;
+  launch_hopper_gemm(device, call.a.first().dtype, batch, call.epilogue);
 }
 
 }  // namespace slantile::cuda

@@ -1,19 +1,20 @@
-// From checked arguments and a plan to launches.
+// Turns the checked arguments of a GEMM and its plan into kernel launches.
 #pragma once
 
 #include "cuda/gemm/batch.hpp"
 
 namespace slantile::cuda {
 
-/// Each operand has `count` entries, or no axes if one matrix serves them all.
-struct Call {
+/// One call of `matmul`, `masked_bmm` or `grouped_matmul`. Each operand has `count` entries, or no
+/// axes if one matrix serves them all.
+struct GemmCall {
   const ConstBatch& a;
   const ConstBatch& b;
   const Batch& out;
   int64_t count;
   Epilogue epilogue;
 
-  // None of these limits anything if it has no data.
+  // A view without data sets no limit.
   ConstMatrix mask;
   ConstVector lengths;
   ConstVector n_lengths;
@@ -22,9 +23,9 @@ struct Call {
   bool zero_invalid = false;
 };
 
-/// Whether the Hopper kernel can take it: a dense product whose operands TMA can describe.
-bool suits_hopper(const Call& call);
+/// Whether the Hopper kernel can take the call: a dense product whose operands TMA can describe.
+bool suits_hopper(const GemmCall& call);
 
-void run_products(Device& device, const Call& call, const Plan& plan);
+void run_gemm(Device& device, const GemmCall& call, const Plan& plan);
 
 }  // namespace slantile::cuda

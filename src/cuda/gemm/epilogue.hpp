@@ -1,5 +1,6 @@
-// From a warp's sums to the output. Patches of 16 rows pass through shared memory, so that each
-// lane gets eight consecutive columns and stores them at once.
+// The epilogue, which scales a warp's accumulators, adds the bias and stores the result. Patches of
+// 16 rows pass through shared memory, so that each lane gets eight consecutive columns and stores
+// them at once.
 #pragma once
 
 #include "cuda/gemm/batch.hpp"
@@ -24,15 +25,16 @@ struct Target {
   }
 };
 
-/// A sum is multiplied by the product of its row's factor and its column's.
-struct SameFactor {
+/// The epilogue multiplies an accumulator by a factor for its row and one for its column. In a
+/// floating-point GEMM they are alpha and 1; in a quantised one they are the scales.
+struct AlphaFactors {
   float alpha;
 
   [[nodiscard]] SLANTILE_DEVICE float of_row(int64_t /*row*/) const { return alpha; }
   [[nodiscard]] SLANTILE_DEVICE static float of_col(int64_t /*col*/) { return 1; }
 };
 
-/// 16 x kCols sums in shared memory of one warp.
+/// One warp's buffer in shared memory for 16 x kCols accumulators.
 template <int kCols>
 struct Patch {
   static constexpr int kBytes = 16 * kCols * 4;
@@ -40,24 +42,24 @@ struct Patch {
   Shared start;
   int lane;
 
-  /// Swizzled so that neither `put` nor the reads of eight columns meet in a bank.
+  /// The address is swizzled so that neither `put` nor a read of eight columns has bank conflicts.
   [[nodiscard]] SLANTILE_DEVICE Shared at(int row, int col) const {
     const auto offset = static_cast<Shared>(row * kCols + col) * 4;
     return start + (offset ^ (offset >> 3 & 16) ^ (row & 3) << 5);
   }
 
-  /// Columns 8 `piece` to 8 `piece` + 7, as `mma` leaves them.
-  SLANTILE_DEVICE void put(int piece, const float (&sums)[4]) const {
+  /// Stores the result of one `mma` as columns 8 * piece to 8 * piece + 7.
+  SLANTILE_DEVICE void put(int piece, const float (&acc)[4]) const {
     const int row = lane / 4;
     const int col = 8 * piece + lane % 4 * 2;
-    store_shared(at(row, col), Words<2>{{bits_of(sums[0]), bits_of(sums[1])}});
-    store_shared(at(row + 8, col), Words<2>{{bits_of(sums[2]), bits_of(sums[3])}});
+    store_shared(at(row, col), Words<2>{{bits_of(acc[0]), bits_of(acc[1])}});
+    store_shared(at(row + 8, col), Words<2>{{bits_of(acc[2]), bits_of(acc[3])}});
   }
 
   /// Writes the valid part, whose corner is at `top` and `left` in the target.
   template <class Factor>
-  SLANTILE_DEVICE void finish(const Epilogue& epilogue, const Factor& factor, const Target& target,
-                              int top, int left) const {
+  SLANTILE_DEVICE void store(const Epilogue& epilogue, const Factor& factor, const Target& target,
+                             int top, int left) const {
     const int rows = within(target.rows - top, 16);
     const int cols = within(target.cols - left, kCols);
     const ConstVector& bias = epilogue.bias;
@@ -68,18 +70,18 @@ struct Patch {
                             (bias.stride == operand_size(bias.dtype) && is_aligned(16, bias.data)));
     sync_warp();
     if (by_eights) {
-      finish_by_eights(epilogue, factor, target, top, left, rows, cols);
+      store_by_eights(epilogue, factor, target, top, left, rows, cols);
     } else {
-      finish_by_ones(epilogue, factor, target, top, left, rows, cols);
+      store_by_ones(epilogue, factor, target, top, left, rows, cols);
     }
     sync_warp();
   }
 
  private:
   template <class Factor>
-  SLANTILE_DEVICE void finish_by_eights(const Epilogue& epilogue, const Factor& factor,
-                                        const Target& target, int top, int left, int rows,
-                                        int cols) const {
+  SLANTILE_DEVICE void store_by_eights(const Epilogue& epilogue, const Factor& factor,
+                                       const Target& target, int top, int left, int rows,
+                                       int cols) const {
     constexpr int kLanesInRow = kCols / 8;
     const int col = lane % kLanesInRow * 8;
     if (col >= cols) return;
@@ -111,9 +113,9 @@ struct Patch {
   }
 
   template <class Factor>
-  SLANTILE_DEVICE void finish_by_ones(const Epilogue& epilogue, const Factor& factor,
-                                      const Target& target, int top, int left, int rows,
-                                      int cols) const {
+  SLANTILE_DEVICE void store_by_ones(const Epilogue& epilogue, const Factor& factor,
+                                     const Target& target, int top, int left, int rows,
+                                     int cols) const {
     const ConstVector& biases = epilogue.bias;
     const bool down_columns = target.out.row_stride == operand_size(epilogue.out_type);
     SLANTILE_ROLLED
@@ -135,17 +137,18 @@ struct Patch {
   }
 };
 
-/// Finishes a warp's kDown x kAcross blocks of `mma` sums, whose corner is at `top` and `left` in
-/// the target. The block's warps have their patches one after another from `patches` on.
+/// Runs the epilogue on a warp's kDown x kAcross `mma` results, whose corner is at `top` and `left`
+/// in the target. The block's warps have their patches one after another from `patches` on.
 template <int kDown, int kAcross, class Factor>
-SLANTILE_DEVICE void finish_sums(const float (&sums)[kDown][kAcross][4], const Epilogue& epilogue,
-                                 const Factor& factor, const Target& target, int top, int left,
-                                 Shared patches) {
+SLANTILE_DEVICE void run_epilogue(const float (&acc)[kDown][kAcross][4], const Epilogue& epilogue,
+                                  const Factor& factor, const Target& target, int top, int left,
+                                  Shared patches) {
   constexpr int kPieces = kAcross < 8 ? kAcross : 8;
   constexpr int kInRow = kAcross / kPieces;
-  const int thread = afresh(thread_index());
+  const int thread = opaque(thread_index());
   const Patch<8 * kPieces> patch{patches + (thread >> 5) * Patch<8 * kPieces>::kBytes, thread & 31};
-  // A rolled loop keeps one copy of `finish`. Registers have no index, hence the inner one.
+  // The outer loop is rolled so that `store` is compiled once. Registers cannot be indexed at run
+  // time, so the unrolled inner loop selects this turn's accumulators.
   SLANTILE_ROLLED
   for (int turn = 0; turn < kDown * kInRow; ++turn) {
     const int row = top + turn / kInRow * 16;
@@ -156,10 +159,10 @@ SLANTILE_DEVICE void finish_sums(const float (&sums)[kDown][kAcross][4], const E
       if (each != turn) continue;
       SLANTILE_UNROLLED
       for (int piece = 0; piece < kPieces; ++piece) {
-        patch.put(piece, sums[each / kInRow][each % kInRow * kPieces + piece]);
+        patch.put(piece, acc[each / kInRow][each % kInRow * kPieces + piece]);
       }
     }
-    patch.finish(epilogue, factor, target, row, col);
+    patch.store(epilogue, factor, target, row, col);
   }
 }
 

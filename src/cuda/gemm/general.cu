@@ -1,5 +1,5 @@
-// The general matmul kernel: persistent blocks draw tiles, sum over K through a ring of stages in
-// shared memory, and finish them. It takes every shape, layout and alignment.
+// The general matmul kernel: persistent blocks draw tiles, accumulate over K through a ring of
+// stages in shared memory, and run the epilogue. It takes every shape, layout and alignment.
 //
 // A 16-bit sum is one chain of `mma` over K, padded with zeros to a multiple of 64. An f32 sum is
 // chains of 256 FMAs, added in order. Neither depends on the tile, so neither do the bits.
@@ -24,7 +24,7 @@ struct Tiling {
   /// Where `b` starts within a stage.
   static constexpr Shared kB = kRows * kLineBytes;
 
-  using Sums = float[kWarpRows / 16][kWarpCols / 8][4];
+  using Accumulators = float[kWarpRows / 16][kWarpCols / 8][4];
   using Walk = TileWalk<kRows, kCols, kStages * kStageBytes>;
 
   SLANTILE_DEVICE static int top(int thread = thread_index()) {
@@ -49,7 +49,7 @@ class Fragments {
                  : chunk_at(first + 8 * outer_half + (lane & 7), depth_half);
   }
 
-  /// 16 further along a line is two chunks, which the swizzle turns into an exclusive or.
+  /// A step of 16 values along a line is two chunks, which the swizzle makes an exclusive or.
   [[nodiscard]] SLANTILE_DEVICE Chunk load(Shared panel, int block, int slice) const {
     if (across_)
       return load_matrices<true>(((panel + start_) ^ 32 * block) + 16 * slice * kLineBytes);
@@ -61,9 +61,10 @@ class Fragments {
   Shared start_;
 };
 
+/// The main loop for 16-bit operands.
 template <class Format, class T>
 struct TensorCoreLoop {
-  SLANTILE_DEVICE void operator()(typename T::Sums& sums) const {
+  SLANTILE_DEVICE void operator()(typename T::Accumulators& acc) const {
     const int64_t depth = direct_depth(T::Walk::tile());
     if (depth > 0) {
       Tile tile = T::Walk::tile();
@@ -71,14 +72,14 @@ struct TensorCoreLoop {
       const Panel a = Panel::of_a(tile);
       const Panel b = Panel::of_b(tile);
       if (a.is_across()) {
-        b.is_across() ? run_direct<true, true>(sums, a, b) : run_direct<true, false>(sums, a, b);
+        b.is_across() ? run_direct<true, true>(acc, a, b) : run_direct<true, false>(acc, a, b);
       } else {
-        b.is_across() ? run_direct<false, true>(sums, a, b) : run_direct<false, false>(sums, a, b);
+        b.is_across() ? run_direct<false, true>(acc, a, b) : run_direct<false, false>(acc, a, b);
       }
     }
-    // Read again rather than kept in registers.
+    // The tile is read again from shared memory, so that it holds no registers during the loop.
     const Tile tile = T::Walk::tile();
-    if (direct_depth(tile) < tile.depth) run_any(sums, tile);
+    if (direct_depth(tile) < tile.depth) run_any(acc, tile);
   }
 
  private:
@@ -93,12 +94,12 @@ struct TensorCoreLoop {
     Chunk a[T::kWarpRows / 16];
     Chunk b[T::kWarpCols / 16];
 
-    SLANTILE_DEVICE void add_to(typename T::Sums& sums) const {
+    SLANTILE_DEVICE void add_to(typename T::Accumulators& acc) const {
       SLANTILE_UNROLLED
       for (int i = 0; i < T::kWarpRows / 16; ++i) {
         SLANTILE_UNROLLED
         for (int j = 0; j < T::kWarpCols / 8; ++j) {
-          mma(Format{}, sums[i][j], a[i], b[j / 2].at[j % 2 * 2], b[j / 2].at[j % 2 * 2 + 1]);
+          mma(Format{}, acc[i][j], a[i], b[j / 2].at[j % 2 * 2], b[j / 2].at[j % 2 * 2 + 1]);
         }
       }
     }
@@ -124,9 +125,10 @@ struct TensorCoreLoop {
   /// The next slice is loaded while this one is multiplied, also from one stage to the next. Steps
   /// past the end are staged as zeros, which leaves the loop without a branch.
   template <bool kAAcross, bool kBAcross>
-  SLANTILE_DEVICE static void run_direct(typename T::Sums& sums, const Panel& a, const Panel& b) {
+  SLANTILE_DEVICE static void run_direct(typename T::Accumulators& acc, const Panel& a,
+                                         const Panel& b) {
     constexpr Shared kLastStage = (T::kStages - 1) * T::kStageBytes;
-    const int thread = afresh(thread_index());
+    const int thread = opaque(thread_index());
     const Reader reader(kAAcross, kBAcross, thread);
     DirectCopy<T::kRows, T::kThreads, kAAcross, true> copy_a(a, thread);
     DirectCopy<T::kCols, T::kThreads, kBAcross, false> copy_b(b, thread);
@@ -159,16 +161,17 @@ struct TensorCoreLoop {
           copy_b.next(free_stage + T::kB);
           commit_copies();
         }
-        slices[slice % 2].add_to(sums);
+        slices[slice % 2].add_to(acc);
       }
     }
     wait_copies<0>();
     sync_block();
   }
 
-  SLANTILE_DEVICE static void run_any(typename T::Sums& sums, const Tile& tile) {
+  /// The slower loop, which takes the steps that `run_direct` cannot, in any layout.
+  SLANTILE_DEVICE static void run_any(typename T::Accumulators& acc, const Tile& tile) {
     const Reader reader(Panel::of_a(tile).is_across(), Panel::of_b(tile).is_across(),
-                        afresh(thread_index()));
+                        opaque(thread_index()));
     const int64_t first = direct_depth(tile) / kStepDepth;
     const auto fill = [first](int64_t step, int stage) {
       const Shared to = stage * T::kStageBytes;
@@ -179,25 +182,25 @@ struct TensorCoreLoop {
     const auto use = [&](int64_t /*step*/, int stage) {
       SLANTILE_ROLLED
       for (int index = 0; index < 4; ++index)
-        reader.load(stage * T::kStageBytes, index).add_to(sums);
+        reader.load(stage * T::kStageBytes, index).add_to(acc);
     };
     pipeline<T::kStages>(ceil_div(tile.depth, kStepDepth) - first, fill, use);
   }
 };
 
-/// Tensor cores would round f32 operands to 10 bits. Each thread has the sums that `mma` would give
-/// it.
+/// The main loop for f32, on FMAs, since tensor cores would round the operands to 10 bits. Each
+/// thread holds the accumulators that `mma` would give it, so the epilogue is the same.
 template <class T>
 struct FloatLoop {
   DType b_type;
 
-  SLANTILE_DEVICE void operator()(typename T::Sums& sums) const {
+  SLANTILE_DEVICE void operator()(typename T::Accumulators& acc) const {
     constexpr int kDepth = kLineBytes / 4;
     constexpr int kStepsInChain = 256 / kDepth;
     const Tile tile = T::Walk::tile();
     const int64_t steps = ceil_div(tile.depth, kDepth);
     const bool has_work = T::top() < tile.target.rows && T::left() < tile.target.cols;
-    typename T::Sums chain{};
+    typename T::Accumulators chain{};
     const auto fill = [&](int64_t step, int stage) {
       const Shared to = stage * T::kStageBytes;
       stage_float_panel<T::kRows, T::kThreads>(to, Panel::of_a(T::Walk::tile()), DType::f32, step);
@@ -209,8 +212,8 @@ struct FloatLoop {
       SLANTILE_ROLLED
       for (int chunk = 0; chunk < 8; ++chunk) add_chunk(chain, stage * T::kStageBytes, chunk);
       if (step % kStepsInChain != kStepsInChain - 1 && step != steps - 1) return;
-      for_each_sum(sums, [&](int i, int j, int part) {
-        sums[i][j][part] += chain[i][j][part];
+      for_each_accumulator(acc, [&](int i, int j, int part) {
+        acc[i][j][part] += chain[i][j][part];
         chain[i][j][part] = 0;
       });
     };
@@ -218,7 +221,7 @@ struct FloatLoop {
   }
 
  private:
-  SLANTILE_DEVICE static void add_chunk(typename T::Sums& chain, Shared stage, int chunk) {
+  SLANTILE_DEVICE static void add_chunk(typename T::Accumulators& chain, Shared stage, int chunk) {
     Chunk rows[T::kWarpRows / 8];
     SLANTILE_UNROLLED
     for (int i = 0; i < T::kWarpRows / 8; ++i) {
@@ -241,32 +244,32 @@ struct FloatLoop {
 };
 
 template <class T, class Loop>
-struct General {
+struct GeneralGemm {
   static constexpr int kMostThreads = T::kThreads;
   static constexpr int kResidentBlocks = T::kResidentBlocks;
 
-  Products products;
+  GemmBatch batch;
   Epilogue epilogue;
   Loop loop;
 
   SLANTILE_DEVICE void run() const {
-    const typename T::Walk walk(products);
+    const typename T::Walk walk(batch);
     while (walk.next()) {
-      typename T::Sums sums{};
-      loop(sums);
-      const int thread = afresh(thread_index());
-      finish_sums(sums, epilogue, SameFactor{epilogue.alpha}, T::Walk::tile().target,
-                  T::top(thread), T::left(thread), 0);
+      typename T::Accumulators acc{};
+      loop(acc);
+      const int thread = opaque(thread_index());
+      run_epilogue(acc, epilogue, AlphaFactors{epilogue.alpha}, T::Walk::tile().target,
+                   T::top(thread), T::left(thread), 0);
     }
   }
 };
 
 }  // namespace
 
-void multiply_general(const Device& device, const Plan& plan, int64_t tiles, DType a_type,
-                      DType b_type, const Products& products, const Epilogue& epilogue) {
+void launch_general_gemm(const Device& device, const Plan& plan, int64_t tiles, DType a_type,
+                         DType b_type, const GemmBatch& batch, const Epilogue& epilogue) {
   const auto run = [&]<class T, class Loop>(T /*tiling*/, const Loop& loop) {
-    launch_persistent(device, tiles, T::kSharedBytes, General<T, Loop>{products, epilogue, loop});
+    launch_persistent(device, tiles, T::kSharedBytes, GeneralGemm<T, Loop>{batch, epilogue, loop});
   };
   const auto run_halves = [&]<class T>(T tiling) {
     if (a_type == DType::f16) return run(tiling, TensorCoreLoop<F16, T>{});

@@ -2,7 +2,7 @@
 // epilogue. In each block one warp loads and two warp groups multiply a 128 x 256 tile. Two blocks
 // form a cluster, one above the other, and each loads half of their `b` for both.
 #include <cute/tensor.hpp>
-// This one must follow.
+// CUTLASS's headers need CuTe's first; this comment keeps the formatter from sorting them.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <cutlass/gemm/collective/collective_builder.hpp>
@@ -19,7 +19,8 @@ constexpr int kStages = 4;
 constexpr int kGroupThreads = 128;
 constexpr int kThreads = 3 * kGroupThreads;
 
-// Together they are what a block of 384 threads starts with: 168 each.
+// A block of 384 threads starts with 168 registers each. The loader's warp group gives up some of
+// its own to the two that multiply.
 constexpr int kLoaderRegisters = 56;
 constexpr int kMultiplierRegisters = 224;
 
@@ -45,8 +46,8 @@ struct Hopper {
   static constexpr int kSharedBytes = kBarriers + sizeof(typename Loop::PipelineStorage);
   static_assert(kPatches % 128 == 0 && kSharedBytes <= 227 * 1024);
 
-  /// Whether CuTe holds a thread's sums as `finish_sums` expects: 16 rows for each warp, in
-  /// blocks of eight columns laid out as `mma` lays them out.
+  /// Whether CuTe holds a thread's accumulators as `run_epilogue` expects: 16 rows for each warp,
+  /// in blocks of eight columns laid out as `mma` lays them out.
   static constexpr bool has_expected_layout() {
     constexpr auto kPlaces = decltype(typename Loop::TiledMma{}.get_layoutC_TV()){};
     for (const int thread : {0, 1, 6, 37, 127, 128, 202, 255}) {
@@ -127,7 +128,7 @@ struct Hopper {
                      cute::block_rank_in_cluster(), stages());
       state.advance(steps());
     });
-    // Keeps this block alive while the other may still signal it.
+    // This wait keeps the block alive while the other may still signal it.
     main_loop.load_tail(pipeline, state);
   }
 
@@ -141,21 +142,21 @@ struct Hopper {
       main_loop.mma(pipeline, state, fragment, steps(), thread_index() - kGroupThreads, stages(),
                     loop);
       main_loop.mma_tail(pipeline, state, steps());
-      // wgmma has only now written the sums, which the compiler cannot know.
+      // wgmma has only now written the accumulators, which the compiler cannot know.
       cute::warpgroup_fence_operand(fragment);
       state.advance(steps());
 
-      float sums[1][kTileCols / 8][4];
-      for_each_sum(sums,
-                   [&](int /*i*/, int j, int part) { sums[0][j][part] = fragment(4 * j + part); });
+      float acc[1][kTileCols / 8][4];
+      for_each_accumulator(
+          acc, [&](int /*i*/, int j, int part) { acc[0][j][part] = fragment(4 * j + part); });
       const Target target{{out.data + entry * out_stride, out.row_stride, out.col_stride},
                           row * kTileRows,
                           col * kTileCols,
                           nullptr,
                           within(rows - row * kTileRows, kTileRows),
                           within(cols - col * kTileCols, kTileCols)};
-      finish_sums(sums, epilogue, SameFactor{epilogue.alpha}, target,
-                  16 * (warp_index() - kFirstWarp), 0, kPatches - kFirstWarp * Patch<64>::kBytes);
+      run_epilogue(acc, epilogue, AlphaFactors{epilogue.alpha}, target,
+                   16 * (warp_index() - kFirstWarp), 0, kPatches - kFirstWarp * Patch<64>::kBytes);
     });
   }
 };
@@ -167,12 +168,11 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads, 1)
 }
 
 template <class Element, bool kBAlongDepth>
-void run(const Device& device, const Products& products, const Epilogue& epilogue) {
+void run(const Device& device, const GemmBatch& batch, const Epilogue& epilogue) {
   using Loop = MainLoop<Element, kBAlongDepth>;
-  const Entry& first = products.first;
-  const auto shape =
-      cute::make_shape(static_cast<int>(first.rows), static_cast<int>(first.cols),
-                       static_cast<int>(first.depth), static_cast<int>(products.count));
+  const Entry& first = batch.first;
+  const auto shape = cute::make_shape(static_cast<int>(first.rows), static_cast<int>(first.cols),
+                                      static_cast<int>(first.depth), static_cast<int>(batch.count));
   typename Loop::Arguments operands{reinterpret_cast<const Element*>(first.a.data),
                                     {},
                                     reinterpret_cast<const Element*>(first.b.data),
@@ -184,11 +184,11 @@ void run(const Device& device, const Products& products, const Epilogue& epilogu
   cute::get<0>(operands.dA) = stride_of(first.a, first.depth);
   cute::get<kBAlongDepth ? 0 : 1>(operands.dB) =
       stride_of(first.b, kBAlongDepth ? first.depth : first.cols);
-  cute::get<2>(operands.dA) = products.count > 1 ? products.a_strides.offset(1) / 2 : 0;
-  cute::get<2>(operands.dB) = products.count > 1 ? products.b_strides.offset(1) / 2 : 0;
+  cute::get<2>(operands.dA) = batch.count > 1 ? batch.a_strides.offset(1) / 2 : 0;
+  cute::get<2>(operands.dB) = batch.count > 1 ? batch.b_strides.offset(1) / 2 : 0;
 
   const TileGrid grid{ceil_div(first.rows, kHopperTile), ceil_div(first.cols, kHopperTile),
-                      products.order, products.group};
+                      batch.order, batch.group};
   const Hopper<Loop> body{Loop::to_underlying_arguments(shape, operands, nullptr),
                           grid,
                           cute::get<0>(shape),
@@ -196,10 +196,10 @@ void run(const Device& device, const Products& products, const Epilogue& epilogu
                           cute::get<2>(shape),
                           cute::get<3>(shape),
                           first.out,
-                          products.out_strides.offset(1),
+                          batch.out_strides.offset(1),
                           epilogue};
   const int64_t clusters =
-      smaller(grid.rows * grid.cols * products.count, device.gpu().multiprocessors / 2);
+      smaller(grid.rows * grid.cols * batch.count, device.gpu().multiprocessors / 2);
   device.launch(reinterpret_cast<const void*>(&enter_hopper<Loop>),
                 {2 * clusters, kThreads, Hopper<Loop>::kSharedBytes}, &body, sizeof body);
 }
@@ -208,11 +208,11 @@ void run(const Device& device, const Products& products, const Epilogue& epilogu
 
 bool has_hopper_kernel() { return true; }
 
-void multiply_hopper(const Device& device, DType dtype, const Products& products,
-                     const Epilogue& epilogue) {
+void launch_hopper_gemm(const Device& device, DType dtype, const GemmBatch& batch,
+                        const Epilogue& epilogue) {
   const auto run_as = [&]<class Element>(Element /*type*/) {
-    if (products.first.b.along_depth) return run<Element, true>(device, products, epilogue);
-    run<Element, false>(device, products, epilogue);
+    if (batch.first.b.along_depth) return run<Element, true>(device, batch, epilogue);
+    run<Element, false>(device, batch, epilogue);
   };
   if (dtype == DType::f16) return run_as(cutlass::half_t{});
   run_as(cutlass::bfloat16_t{});

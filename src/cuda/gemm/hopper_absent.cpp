@@ -6,8 +6,8 @@ namespace slantile::cuda {
 
 bool has_hopper_kernel() { return false; }
 
-void multiply_hopper(const Device& /*device*/, DType /*dtype*/, const Products& /*products*/,
-                     const Epilogue& /*epilogue*/) {
+void launch_hopper_gemm(const Device& /*device*/, DType /*dtype*/, const GemmBatch& /*batch*/,
+                        const Epilogue& /*epilogue*/) {
   fail_value("plan.kernel is hopper, which this build lacks: it needs CUTLASS's headers");
 }
 

@@ -11,14 +11,12 @@
 namespace slantile::cuda {
 namespace {
 
-constexpr int64_t kLargestGroup = int64_t{1} << 20;
-
 struct Choice {
   Kernel kernel;
   TileShape shape;
   bool for_f32;
-  /// Of a multiprocessor on this tile, relative to the others. These are estimates from each
-  /// tile's traffic in shared memory, not measurements.
+  /// A multiprocessor's speed on this tile, relative to the other tiles. It is an estimate from the
+  /// tile's traffic in shared memory, not a measurement.
   double speed;
   int multiprocessors = 1;  ///< that share a tile
 };
@@ -41,7 +39,8 @@ bool suits(const Gpu& gpu, const Problem& p, bool with_hopper, const Choice& cho
          (choice.kernel != Kernel::hopper || (with_hopper && is_plain));
 }
 
-/// The busiest multiprocessor's work. A lone block cannot hide the start and the end of a tile.
+/// Estimates the work of the busiest multiprocessor. A tile's prologue and epilogue count as extra
+/// depth, and as more where no second resident block hides them.
 double cost_of(const Gpu& gpu, const Problem& p, const Choice& choice) {
   const TileShape& shape = choice.shape;
   const double tiles = static_cast<double>(ceil_div(p.m, shape.rows)) *
@@ -66,8 +65,8 @@ Plan plan_of(const Choice& choice, TileOrder order, int64_t group) {
           .threads = choice.kernel == Kernel::hopper ? 768 : shape.threads()};
 }
 
-/// A panel at least as large as the tiles that run together, and larger while its operands fit in
-/// half of L2.
+/// Orders the tiles in panels. A panel holds at least the tiles that run together, and more while
+/// its operands fit in half of L2.
 Plan modelled(const Gpu& gpu, const Problem& p, const Choice& choice) {
   const TileShape& shape = choice.shape;
   const int64_t together = gpu.multiprocessors * shape.resident_blocks / choice.multiprocessors;
@@ -110,10 +109,6 @@ std::vector<Plan> candidate_plans(const Gpu& gpu, const Problem& problem, bool w
 }
 
 Plan checked_plan(const Gpu& gpu, DType dtype, const Plan& plan) {
-  if (plan.order > TileOrder::diagonal) fail_value("plan.order is not a TileOrder");
-  if (plan.group < 1 || plan.group > kLargestGroup) {
-    fail_value("plan.group is ", plan.group, "; expected 1 to ", kLargestGroup);
-  }
   for (const Choice& choice : kChoices) {
     if (choice.kernel == plan.kernel && choice.shape.rows == plan.tile_m &&
         choice.shape.cols == plan.tile_n && can_run(gpu, dtype, choice)) {

@@ -1,4 +1,4 @@
-// Which kernel, tile and order a product gets on a GPU when nothing has been tuned.
+// The cost model that chooses the kernel, tile and order of a floating-point GEMM on a GPU.
 #pragma once
 
 #include <vector>
@@ -16,7 +16,8 @@ bool trusts_hopper();
 std::vector<Plan> candidate_plans(const Gpu& gpu, const Problem& problem, bool with_hopper);
 Plan model_plan(const Gpu& gpu, const Problem& problem, bool with_hopper);
 
-/// `plan` with its reported fields filled in. Fails unless this GPU can run it on this type.
+/// Returns `plan` with its reported fields filled in, and throws unless this GPU can run it on this
+/// type.
 Plan checked_plan(const Gpu& gpu, DType dtype, const Plan& plan);
 
 }  // namespace slantile::cuda

@@ -1,4 +1,5 @@
-// The small kernels round a ragged batch: its list of entries, its mask, and its padding.
+// The small kernels that run before and after the GEMM of a ragged batch. They upload its list of
+// entries, list the valid rows of its mask, and zero its padding.
 #include "cuda/gemm/tiles.hpp"
 
 namespace slantile::cuda {
@@ -67,14 +68,14 @@ struct ZeroInvalid {
   static constexpr int kResidentBlocks = 4;
   static constexpr int kWarps = kMostThreads / kWarpLanes;
 
-  Products products;
+  GemmBatch batch;
   ConstMatrix mask;
   int64_t entries;
   int64_t share;
   int size;
 
   SLANTILE_DEVICE void run() const {
-    const Products& p = products;
+    const GemmBatch& p = batch;
     for (int64_t piece = block_index(); piece < entries * share; piece += block_count()) {
       const int64_t index = piece / share;
       const Entry entry = p.grouped ? p.first : entry_at(p, index);
@@ -136,14 +137,14 @@ void list_valid_rows(const Device& device, const ConstMatrix& mask, const ValidR
   launch_persistent(device, mask.rows, kAcrossBlockBytes, ListValidRows{mask, to});
 }
 
-void zero_invalid(const Device& device, const Products& products, const ConstMatrix& mask,
+void zero_invalid(const Device& device, const GemmBatch& batch, const ConstMatrix& mask,
                   int64_t most_rows, DType out_type) {
-  const int64_t entries = products.grouped ? 1 : products.count;
+  const int64_t entries = batch.grouped ? 1 : batch.count;
   const int64_t blocks = device.gpu().resident_blocks(0, ZeroInvalid::kResidentBlocks);
   const int64_t share =
       smaller(ceil_div(blocks, entries), ceil_div(most_rows, ZeroInvalid::kWarps));
   launch_persistent(device, entries * share, 0,
-                    ZeroInvalid{products, mask, entries, share, operand_size(out_type)});
+                    ZeroInvalid{batch, mask, entries, share, operand_size(out_type)});
 }
 
 void fill_with_noise(const Device& device, std::byte* data, int64_t bytes, DType dtype) {

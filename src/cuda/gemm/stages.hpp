@@ -1,9 +1,9 @@
-// How a step of K of one operand gets into shared memory.
+// Copies one step of K of an operand into a stage of shared memory.
 //
-// It lies there as lines of 128 bytes, with chunk c of line l at place c ^ (l % 8). The eight rows
-// that `load_matrices` reads together, and the eight chunks that are copied together, then fall in
-// different banks. Lines along K hold one row of `a` or column of `b` each. Lines across K come in
-// blocks of 64: one line for each k, with 64 rows or columns in it.
+// The step lies there as lines of 128 bytes, with chunk c of line l at place c ^ (l % 8). The eight
+// rows that `load_matrices` reads together, and the eight chunks that are copied together, then
+// fall in different banks. Lines along K hold one row of `a` or column of `b` each. Lines across K
+// come in blocks of 64: one line for each k, with 64 rows or columns in it.
 #pragma once
 
 #include "cuda/gemm/tiles.hpp"
@@ -117,7 +117,7 @@ template <int kExtent, int kThreads>
 SLANTILE_DEVICE void stage_half_panel(Shared to, const Panel& panel, int64_t step) {
   const bool across = panel.is_across();
   SLANTILE_ROLLED
-  for (int i = afresh(thread_index()); i < kExtent * 8; i += kThreads) {
+  for (int i = opaque(thread_index()); i < kExtent * 8; i += kThreads) {
     const int line = i >> 3;
     const int chunk = i & 7;
     const int index = across ? line / kStepDepth * kStepDepth + 8 * chunk : line;
@@ -136,7 +136,7 @@ SLANTILE_DEVICE void stage_half_panel(Shared to, const Panel& panel, int64_t ste
 template <int kExtent, int kThreads>
 SLANTILE_DEVICE void stage_float_panel(Shared to, const Panel& panel, DType dtype, int64_t step) {
   SLANTILE_ROLLED
-  for (int i = afresh(thread_index()); i < kExtent * 8; i += kThreads) {
+  for (int i = opaque(thread_index()); i < kExtent * 8; i += kThreads) {
     // Neighbouring lanes read neighbouring addresses.
     const int line = panel.operand.along_depth ? i / 8 : i % kExtent;
     const int chunk = panel.operand.along_depth ? i % 8 : i / kExtent;

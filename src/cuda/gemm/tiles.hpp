@@ -14,37 +14,38 @@ struct Tile {
   int64_t depth;
 };
 
-SLANTILE_DEVICE Entry entry_at(const Products& products, int64_t index) {
-  if (products.list != nullptr) return load_global<Entry>(products.list + index);
-  Entry entry = products.first;
-  entry.a.data += products.a_strides.offset(products.origin + index);
-  entry.b.data += products.b_strides.offset(products.origin + index);
-  entry.out.data += products.out_strides.offset(products.origin + index);
+SLANTILE_DEVICE Entry entry_at(const GemmBatch& batch, int64_t index) {
+  if (batch.list != nullptr) return load_global<Entry>(batch.list + index);
+  Entry entry = batch.first;
+  entry.a.data += batch.a_strides.offset(batch.origin + index);
+  entry.b.data += batch.b_strides.offset(batch.origin + index);
+  entry.out.data += batch.out_strides.offset(batch.origin + index);
   return entry;
 }
 
 /// The rows that the first `groups` groups take. A whole warp calls it.
-SLANTILE_DEVICE int64_t rows_of_groups(const Products& products, int64_t groups) {
-  const int64_t most = products.first.rows;
+SLANTILE_DEVICE int64_t rows_of_groups(const GemmBatch& batch, int64_t groups) {
+  const int64_t most = batch.first.rows;
   int64_t rows = 0;
   SLANTILE_ROLLED
   for (int64_t group = lane_index(); group < groups; group += kWarpLanes) {
-    rows = smaller(rows + length_at(products.lengths, group, most), most);
+    rows = smaller(rows + length_at(batch.lengths, group, most), most);
   }
   return smaller(across_lanes(rows, [](int64_t x, int64_t y) { return x + y; }), most);
 }
 
-/// Keeps its state and the current tile in shared memory, since registers are for the sums.
+/// Iterates over a block's tiles. It keeps its state and the current tile in shared memory at
+/// kRoom, since the accumulators need the registers.
 template <int kRows, int kCols, Shared kRoom>
 class TileWalk {
  public:
-  SLANTILE_DEVICE explicit TileWalk(const Products& products) : products_(products) {
+  SLANTILE_DEVICE explicit TileWalk(const GemmBatch& batch) : batch_(batch) {
     if (warp_index() != 0) return;
-    const int64_t rows = products.grouped ? rows_of_groups(products, products.origin) : 0;
+    const int64_t rows = batch.grouped ? rows_of_groups(batch, batch.origin) : 0;
     if (lane_index() == 0) store_shared(kCursor, Cursor{block_index(), 0, rows});
   }
 
-  /// Moves on, if there is a tile left. No thread still needs the last one's shared memory after.
+  /// Moves to the next tile, if there is one. Its barriers also free the last tile's shared memory.
   [[nodiscard]] SLANTILE_DEVICE bool next() const {
     sync_block();
     if (warp_index() == 0) draw();
@@ -75,7 +76,7 @@ class TileWalk {
   };
 
   [[nodiscard]] SLANTILE_DEVICE Part part_of(int64_t index) const {
-    const Products& p = products_;
+    const GemmBatch& p = batch_;
     if (index >= p.count) return {};
     const Entry entry = p.list != nullptr ? load_global<Entry>(p.list + index) : p.first;
     return {0, length_at(p.lengths, p.grouped ? p.origin + index : index, entry.rows),
@@ -83,7 +84,7 @@ class TileWalk {
   }
 
   SLANTILE_DEVICE void draw() const {
-    const Products& p = products_;
+    const GemmBatch& p = batch_;
     auto cursor = load_shared<Cursor>(kCursor);
     sync_warp();
     if (p.list == nullptr && p.lengths.data == nullptr && p.n_lengths.data == nullptr) {
@@ -114,7 +115,7 @@ class TileWalk {
   }
 
   [[nodiscard]] SLANTILE_DEVICE Tile tile_of(int64_t index, const Part& part, int64_t turn) const {
-    const Products& p = products_;
+    const GemmBatch& p = batch_;
     const Entry entry = entry_at(p, index);
     const TilePosition at =
         TileGrid{ceil_div(part.rows, kRows), ceil_div(part.cols, kCols), p.order, p.group}.at(turn);
@@ -132,7 +133,7 @@ class TileWalk {
     return {entry.a, entry.b, target, length_at(p.k_lengths, index, entry.depth)};
   }
 
-  const Products& products_;
+  const GemmBatch& batch_;
 };
 
 }  // namespace slantile::cuda

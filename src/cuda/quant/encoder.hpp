@@ -1,4 +1,5 @@
-// From values to codes and scales, eight values in each thread.
+// Turns values into codes and scales, eight values in each thread. A "peak" is the largest
+// magnitude of a row or group, as in format/codes.hpp.
 #pragma once
 
 #include "cuda/runtime/values.hpp"
@@ -21,15 +22,16 @@ class CodeWriter {
       : out_(out),
         clip_ratio_(options.clip_ratio),
         mx_offset_(mx_offset(options.dst_max)),
-        qmax_(out.format == QuantFormat::int8 ? 127 : 7) {}
+        qmax_(largest_integer(out.format)),
+        has_row_scale_(!has_group_scales(out.format)),
+        has_byte_codes_(traits_of(out.format).bits == 8) {}
 
-  [[nodiscard]] SLANTILE_DEVICE bool needs_peak() const {
-    return out_.format != QuantFormat::mxfp4;
-  }
+  /// Whether the scale follows from the peak of the whole row, which `write` must then be given.
+  [[nodiscard]] SLANTILE_DEVICE bool needs_peak() const { return has_row_scale_; }
 
   /// The block writes `count` codes of a row from `first` on, which is a multiple of 32. `peak` is
   /// this thread's share of the row's. `values(i)` gives eight from `first + i` on, with zeros past
-  /// the end, and is called after a barrier. `room` is for `across_block`.
+  /// the end, and is called after a barrier. `room` is shared memory for `across_block`.
   template <class Index, class Values>
   SLANTILE_DEVICE void write(int64_t row, Index first, Index count, uint32_t peak, Shared room,
                              const Values& values) const {
@@ -57,7 +59,7 @@ class CodeWriter {
                        static_cast<uint8_t>(exponent));
         }
       }
-      if (out_.format == QuantFormat::int8) {
+      if (has_byte_codes_) {
         put<8>(codes, first + index, valid, each);
       } else {
         put<4>(codes, (first + index) / 2, (valid + 1) / 2, each);
@@ -66,8 +68,9 @@ class CodeWriter {
   }
 
  private:
-  /// A product with the reciprocal is within 3e-5 of the quotient, as far as codes go. Only next to
-  /// a tie, or if it is not finite, can it round another way, and then division decides.
+  /// Multiplies by the reciprocal instead of dividing. Within the range of codes the two differ by
+  /// at most 3e-5, so they can round apart only next to a tie or when a value is not finite. In
+  /// those cases the codes are computed again by division.
   SLANTILE_DEVICE void int_codes(uint32_t (&codes)[8], const Eight& values, float scale,
                                  float reciprocal) const {
     constexpr float kRounder = 0x1.8p23F;
@@ -109,6 +112,8 @@ class CodeWriter {
   float clip_ratio_;
   int32_t mx_offset_;
   int32_t qmax_;
+  bool has_row_scale_;
+  bool has_byte_codes_;
 };
 
 }  // namespace slantile::cuda

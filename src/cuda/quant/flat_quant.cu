@@ -1,8 +1,10 @@
-// FlatQuant in one kernel. A block takes a token at a time, and each warp a strip of 16 columns.
+// FlatQuant in one kernel: t = round(x @ p2), z = p1 @ t, and z is quantised. A block takes a token
+// at a time, and each warp a strip of 16 columns.
 //
-// The warp computes its strip of t transposed, as p2' @ x', because `mma` then leaves the sums just
-// where the second product, p1 @ t, wants its right operand: t is rounded in registers and stays
-// there. z goes to shared memory, flat, since nibbles and MXFP4 blocks run across its rows.
+// The warp computes its strip of t transposed, as p2' @ x', because `mma` then leaves the
+// accumulators just where the second product, p1 @ t, wants its right operand: t is rounded in
+// registers and stays there. z goes to shared memory, flat, since nibbles and MXFP4 blocks run
+// across its rows.
 //
 // Each of p2, p1, x and z is held whole if there is room, and else passes through in bands of 32
 // rows. With z in bands, the integer formats compute it twice: first for the peak alone.
@@ -85,7 +87,8 @@ struct Flat {
   bool is_whole = false;
   int row_shift = 0;  ///< bits from here up tell neighbouring rows apart
 
-  /// Swizzled within groups of 32 values, against bank conflicts down a column and along a row.
+  /// The address is swizzled within groups of 32 values, against bank conflicts down a column and
+  /// along a row.
   [[nodiscard]] SLANTILE_DEVICE Shared at(int index) const {
     return start + 4 * (index ^ (index >> row_shift & 3) << 3 ^ (index >> 3 & 4));
   }
@@ -108,7 +111,8 @@ struct FlatLayout {
   Flat z{};
   int64_t bytes = kAcrossBlockBytes;
 
-  /// Gives each a band, then the rest of its rows while there is room.
+  /// Gives each matrix one band of shared memory, and then the rest of its rows while there is
+  /// room.
   void place(int64_t limit) {
     const int z_band = kBand * x.cols * 4;
     int64_t spare = limit - bytes - z_band - kBand * (p2.pitch() + p1.pitch() + x.pitch());
@@ -173,7 +177,7 @@ struct FlatQuant : FlatLayout {
         part[0] = x.fragment<true, true>(rows, 0, left());
         part[1] = x.fragment<true, true>(rows, 16, left());
       }
-      // Registers have no index.
+      // Registers cannot be indexed at run time, so every word is visited and one band is selected.
       SLANTILE_UNROLLED
       for (int i = 0; i < 2 * kMostBands * 4; ++i) {
         uint32_t& word = t[i / 4].at[i % 4];
@@ -183,7 +187,7 @@ struct FlatQuant : FlatLayout {
   }
 
   SLANTILE_DEVICE void multiply_band(Chunk (&part)[2], Shared rows) const {
-    float sums[4][4]{};
+    float acc[4][4]{};
     SLANTILE_ROLLED
     for (int band = 0; band < p2.bands(); ++band) {
       const Shared factor = p2.band(p2_data, band);
@@ -194,14 +198,14 @@ struct FlatQuant : FlatLayout {
         SLANTILE_UNROLLED
         for (int i = 0; i < 2; ++i) {
           const Chunk b = x.fragment<false, false>(rows, 16 * i, band * kBand + k);
-          mma(Format{}, sums[2 * i], a, b.at[0], b.at[1]);
-          mma(Format{}, sums[2 * i + 1], a, b.at[2], b.at[3]);
+          mma(Format{}, acc[2 * i], a, b.at[0], b.at[1]);
+          mma(Format{}, acc[2 * i + 1], a, b.at[2], b.at[3]);
         }
       }
     }
     SLANTILE_UNROLLED
     for (int i = 0; i < 8; ++i) {
-      const float(&of_rows)[4] = sums[i / 4 * 2 + i % 2];
+      const float(&of_rows)[4] = acc[i / 4 * 2 + i % 2];
       part[i / 4].at[i % 4] = round_pair(Format{}, of_rows[i & 2], of_rows[(i & 2) + 1]);
     }
   }
@@ -213,17 +217,17 @@ struct FlatQuant : FlatLayout {
     for (int turn = writer.needs_peak() && !z.is_whole ? -bands : 0; turn < bands; ++turn) {
       const int band = turn < 0 ? turn + bands : turn;
       const Shared factor = p1.band(p1_data, band);
-      float sums[2][2][4]{};
-      if (has_strip()) add_left_product(sums, factor, t);
+      float acc[2][2][4]{};
+      if (has_strip()) add_left_product(acc, factor, t);
       // The padding is zero, or NaN in a token whose peak is not finite anyway.
-      for_each_sum(sums, [&](int i, int j, int part) {
-        peak = higher(peak, magnitude_bits(sums[i][j][part]));
+      for_each_accumulator(acc, [&](int i, int j, int part) {
+        peak = higher(peak, magnitude_bits(acc[i][j][part]));
       });
       if (turn < 0) continue;
 
       const int first_row = z.is_whole ? 0 : band * kBand;
       if (!z.is_whole) sync_block();
-      put(sums, band * kBand, first_row);
+      put(acc, band * kBand, first_row);
       if (z.is_whole && band + 1 < bands) continue;
       const int count = (within(x.rows, (band + 1) * kBand) - first_row) * x.cols;
       writer.write(token, first_row * x.cols, count, peak, 0,
@@ -231,7 +235,7 @@ struct FlatQuant : FlatLayout {
     }
   }
 
-  SLANTILE_DEVICE void add_left_product(float (&sums)[2][2][4], Shared factor,
+  SLANTILE_DEVICE void add_left_product(float (&acc)[2][2][4], Shared factor,
                                         const Strip& t) const {
     SLANTILE_UNROLLED
     for (int band = 0; band < kMostBands; ++band) {
@@ -240,20 +244,20 @@ struct FlatQuant : FlatLayout {
       for (int i = 0; i < 4; ++i) {
         const int slice = 2 * band + i / 2;
         const Chunk a = p1.fragment<false, true>(factor, i % 2 * 16, 16 * slice);
-        mma(Format{}, sums[i % 2][0], a, t[slice].at[0], t[slice].at[1]);
-        mma(Format{}, sums[i % 2][1], a, t[slice].at[2], t[slice].at[3]);
+        mma(Format{}, acc[i % 2][0], a, t[slice].at[0], t[slice].at[1]);
+        mma(Format{}, acc[i % 2][1], a, t[slice].at[2], t[slice].at[3]);
       }
     }
   }
 
-  SLANTILE_DEVICE void put(const float (&sums)[2][2][4], int top, int first_row) const {
+  SLANTILE_DEVICE void put(const float (&acc)[2][2][4], int top, int first_row) const {
     SLANTILE_UNROLLED
     for (int i = 0; i < 8; ++i) {
       const int row = top + i / 2 * 8 + lane_index() / 4;
       const int col = left() + i % 2 * 8 + lane_index() % 4 * 2;
       const int index = (row - first_row) * x.cols + col;
-      const float low = sums[i / 4][i % 2][i & 2];
-      const float high = sums[i / 4][i % 2][(i & 2) + 1];
+      const float low = acc[i / 4][i % 2][i & 2];
+      const float high = acc[i / 4][i % 2][(i & 2) + 1];
       if (row >= x.rows || col >= x.cols) continue;
       if (x.cols % 2 == 0) {
         store_shared(z.at(index), Words<2>{{bits_of(low), bits_of(high)}});

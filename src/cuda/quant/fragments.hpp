@@ -1,7 +1,7 @@
-// How codes reach the tensor cores, which have no 4-bit types on Hopper.
+// Loads codes and unpacks them for the tensor cores, which have no 4-bit types on Hopper.
 //
-// A step is 128 of K. Lane 4 g + t holds block t of it, 32 values, of each of its rows, and widens
-// them in registers. That shuffles K, but in the same way for both operands.
+// A step is 128 of K. Lane 4 g + t holds block t of it, 32 values, of each of its rows, and unpacks
+// them in registers. That permutes K, but in the same way for both operands.
 #pragma once
 
 #include "cuda/gemm/epilogue.hpp"
@@ -10,25 +10,29 @@
 
 namespace slantile::cuda {
 
-inline constexpr int kBlocksInStep = 4;
+inline constexpr int kBlocksInStep = kQuantStepDepth / kMxBlock;
 
+/// One lane's 32 codes of one row.
 template <QuantFormat kFormat>
 struct CodeBlock {
   static constexpr bool kIsMx = kFormat == QuantFormat::mxfp4;
-  static constexpr int kChunks = kFormat == QuantFormat::int8 ? 2 : 1;
-  /// The `mma`s that it takes part in.
+  static constexpr int kBits = traits_of(kFormat).bits;
+  static constexpr int kChunks = kBits / 4;
+  static_assert(has_encoder(kFormat), "`slice` unpacks only two's complement and E2M1");
+  /// The number of `mma` instructions that consume the block.
   static constexpr int kSlices = kIsMx ? 8 : 4;
 
   Chunk chunks[kChunks];
   uint32_t exponent;  ///< with mxfp4
 
-  /// Eight int8 values, even elements first, with int4 codes times 16; or four exact bf16 values.
+  /// Unpacks the operand of one `mma`. Integer codes give eight int8 values, even elements first,
+  /// and a 4-bit code is left in the high nibble, so times 16. MXFP4 gives four exact bf16 values.
   [[nodiscard]] SLANTILE_DEVICE Words<2> slice(int index) const {
-    if constexpr (kFormat == QuantFormat::int8) {
+    if constexpr (kBits == 8) {
       const uint32_t low = chunks[index / 2].at[index % 2 * 2];
       const uint32_t high = chunks[index / 2].at[index % 2 * 2 + 1];
       return {{pick_bytes(low, high, 0x6420), pick_bytes(low, high, 0x7531)}};
-    } else if constexpr (kFormat == QuantFormat::int4) {
+    } else if constexpr (!kIsMx) {
       const uint32_t word = chunks[0].at[index];
       return {{word << 4 & 0xf0f0f0f0U, word & 0xf0f0f0f0U}};
     } else {
@@ -38,7 +42,8 @@ struct CodeBlock {
   }
 
  private:
-  /// The codes at bits 0 and 16. Laid over the bottom of bf16's range, they are 2^126 too small.
+  /// Converts the two E2M1 codes at bits 0 and 16 to scaled bf16. Shifted into the bottom of bf16's
+  /// range they are 2^126 too small, which the first multiplication undoes.
   [[nodiscard]] SLANTILE_DEVICE uint32_t scaled(uint32_t codes) const {
     const uint32_t tiny = (codes << 6 & 0x01c001c0U) | (codes << 12 & 0x80008000U);
     const uint32_t scale = (bits_of(e8m0_value(exponent)) >> 16) * 0x10001U;
@@ -46,21 +51,22 @@ struct CodeBlock {
   }
 };
 
+/// How rows of codes are read from global memory.
 enum class Fetch : uint8_t {
-  bytes,   ///< takes anything
-  chunks,  ///< of plain rows, all whole and aligned
-  packed,  ///< aligned chunks, each with a word of four rows
+  bytes,   ///< byte by byte, which suits any layout
+  chunks,  ///< in 16-byte chunks of plain rows, all whole and aligned
+  packed,  ///< in aligned chunks of packed rows, each with a word of four rows
 };
 
 /// Rows of codes in global memory. Whatever lies outside them reads as zero.
 template <QuantFormat kFormat>
-struct CodeRows : Codes {
+struct CodeRows : QuantRows {
   using Block = CodeBlock<kFormat>;
   static constexpr int kChunkValues = kMxBlock / Block::kChunks;
 
   Fetch fetch = Fetch::bytes;
 
-  explicit CodeRows(const Codes& layout) : Codes(layout) {
+  explicit CodeRows(const QuantRows& layout) : QuantRows(layout) {
     if (is_packed && is_aligned(16, codes.data)) fetch = Fetch::packed;
     if (!is_packed && cols % kChunkValues == 0 && codes.step == 1 &&
         is_aligned(16, codes.data, codes.row_stride)) {
@@ -102,7 +108,7 @@ struct CodeRows : Codes {
     return load_global<uint8_t>(scales.row_at(row) + block * scales.step);
   }
 
-  /// A block of each of kCount rows, kApart from each other. Packed, they are four neighbours.
+  /// Loads a block of each of kCount rows that lie kApart apart. Packed rows come four at a time.
   template <Fetch kFetch, int kApart, int kCount>
   SLANTILE_DEVICE void load(Block (&to)[kCount], int64_t first, int64_t block) const {
     SLANTILE_UNROLLED
@@ -131,25 +137,24 @@ struct CodeRows : Codes {
   }
 };
 
-/// The operands of x @ w', where `x` has the format kX.
-template <QuantFormat kX>
-struct CodeProduct {
-  static constexpr bool kIsMx = kX == QuantFormat::mxfp4;
-  static constexpr QuantFormat kW = kIsMx ? kX : QuantFormat::int4;
-  using Sum = std::conditional_t<kIsMx, float, int32_t>;
+/// The operands of x @ w^T in the formats kX and kW, and the arithmetic that both kernels share.
+template <QuantFormat kX, QuantFormat kW>
+struct QuantOperands {
+  static constexpr bool kIsMx = CodeBlock<kX>::kIsMx;
+  using Accumulator = std::conditional_t<kIsMx, float, int32_t>;
 
   CodeRows<kX> x;
   CodeRows<kW> w;
   Output out;
   Epilogue epilogue;
 
-  [[nodiscard]] SLANTILE_DEVICE int64_t steps() const {
-    return ceil_div(x.cols, kBlocksInStep * kMxBlock);
-  }
+  [[nodiscard]] SLANTILE_DEVICE int64_t steps() const { return ceil_div(x.cols, kQuantStepDepth); }
 
-  /// One step for 16 rows of `x`, of which this lane has g and g + 8, and kAcross rows of `w`.
+  /// Accumulates one step for 16 rows of `x`, of which this lane has g and g + 8, and kAcross rows
+  /// of `w`.
   template <int kAcross>
-  SLANTILE_DEVICE static void add_step(Sum (&sums)[kAcross][4], const CodeBlock<kX> (&of_x)[2],
+  SLANTILE_DEVICE static void add_step(Accumulator (&acc)[kAcross][4],
+                                       const CodeBlock<kX> (&of_x)[2],
                                        const CodeBlock<kW> (&of_w)[kAcross]) {
     SLANTILE_UNROLLED
     for (int slice = 0; slice < CodeBlock<kX>::kSlices; ++slice) {
@@ -159,17 +164,17 @@ struct CodeProduct {
       SLANTILE_UNROLLED
       for (int j = 0; j < kAcross; ++j) {
         const Words<2> b = of_w[j].slice(slice);
-        mma(std::conditional_t<kIsMx, Bf16, int8_t>{}, sums[j], a, b.at[0], b.at[1]);
+        mma(std::conditional_t<kIsMx, Bf16, int8_t>{}, acc[j], a, b.at[0], b.at[1]);
       }
     }
   }
 
-  /// Takes the factors of 16 out of a sum.
-  SLANTILE_DEVICE static Sum exact(Sum sum) {
+  /// Removes the factor of 16 that each unpacked 4-bit operand put into an accumulator.
+  SLANTILE_DEVICE static Accumulator exact(Accumulator sum) {
     if constexpr (kIsMx) {
       return sum;
     } else {
-      return sum >> (kX == QuantFormat::int4 ? 8 : 4);
+      return sum >> (16 - CodeBlock<kX>::kBits - CodeBlock<kW>::kBits);
     }
   }
 
@@ -177,7 +182,7 @@ struct CodeProduct {
     return {out, row, col, nullptr, within(x.rows - row, rows), within(w.rows - col, cols)};
   }
 
-  // As the factor of the epilogue.
+  // These two make the scales the epilogue's factors.
   [[nodiscard]] SLANTILE_DEVICE float of_row(int64_t row) const { return x.row_scale(row); }
   [[nodiscard]] SLANTILE_DEVICE float of_col(int64_t col) const { return w.row_scale(col); }
 };

@@ -1,15 +1,20 @@
 // The kernels of the quantised operators. Their arguments have been checked.
 #pragma once
 
-#include "cuda/runtime/device.hpp"
+#include "cuda/gemm/batch.hpp"
 
 namespace slantile::cuda {
+
+/// Whether `quantize_rows` and `transform_and_quantize` can write this format.
+constexpr bool has_encoder(QuantFormat format) {
+  return format == QuantFormat::mxfp4 || (!has_codebook(format) && !has_group_scales(format));
+}
 
 void quantize_rows(const Device& device, const ConstMatrix& x, const Quantized& out,
                    const QuantizeOptions& options);
 void dequantize_rows(const Device& device, const ConstQuantized& q, const Matrix& out);
 
-/// For 16-bit tokens that lie `token_stride` apart, one for each row of `out`.
+/// Launches FlatQuant on 16-bit tokens that lie `token_stride` apart, one for each row of `out`.
 void transform_and_quantize(const Device& device, const ConstMatrix& first_token,
                             int64_t token_stride, const ConstMatrix& p1, const ConstMatrix& p2,
                             const Quantized& out, const QuantizeOptions& options);
@@ -27,7 +32,7 @@ struct CodeArray {
 };
 
 /// Quantised rows, plain or packed.
-struct Codes {
+struct QuantRows {
   int64_t rows;
   int64_t cols;
   CodeArray codes;
@@ -36,7 +41,37 @@ struct Codes {
   bool is_packed;
 };
 
-void multiply_codes(const Device& device, QuantFormat x_format, const Codes& x, const Codes& w,
-                    const Matrix& out, const ConstVector& bias);
+struct FormatPair {
+  QuantFormat x;
+  QuantFormat w;
+};
+
+/// The pairs of formats for which the two kernels of `quant_matmul` are compiled.
+inline constexpr FormatPair kQuantKernelFormats[] = {{QuantFormat::int4, QuantFormat::int4},
+                                                     {QuantFormat::int8, QuantFormat::int4},
+                                                     {QuantFormat::mxfp4, QuantFormat::mxfp4}};
+
+/// Both kernels go through K in steps of this many values.
+inline constexpr int kQuantStepDepth = 128;
+
+/// Unpacked codes multiply to at most 2^14, so a sum over this many steps fits in 32 bits.
+inline constexpr int64_t kLongestChain = 1023;
+
+// The tile of outputs that a block of the GEMV kernel computes, and the block's threads.
+inline constexpr int kQuantGemvRows = 16;
+inline constexpr int kQuantGemvCols = 32;
+inline constexpr int kQuantGemvThreads = 256;
+
+/// The shape of the tiled kernel. Group scales need a second set of accumulators, so a warp then
+/// takes half as many columns.
+constexpr TileShape quant_tile_shape(QuantFormat x) {
+  return has_group_scales(x) ? TileShape{128, 128, 64, 32, 4, 1}
+                             : TileShape{128, 128, 64, 64, 4, 2};
+}
+
+/// `formats` is one of kQuantKernelFormats, and `plan` has been checked.
+void launch_quant_matmul(const Device& device, const Plan& plan, FormatPair formats,
+                         const QuantRows& x, const QuantRows& w, const Matrix& out,
+                         const ConstVector& bias);
 
 }  // namespace slantile::cuda

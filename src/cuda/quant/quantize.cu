@@ -4,7 +4,8 @@
 namespace slantile::cuda {
 namespace {
 
-/// A block for each row. The integer formats read it twice, the second time from the cache.
+/// A block takes a row at a time. A format with one scale in a row needs the row's peak first, so
+/// the block reads the row twice, the second time from the cache.
 struct QuantizeRows {
   static constexpr int kMostThreads = 256;
   static constexpr int kResidentBlocks = 3;
@@ -34,6 +35,10 @@ struct DequantizeRows {
 
   ConstQuantized q;
   Matrix out;
+  // Device code cannot read the table of formats, so the host copies what it needs.
+  bool has_byte_codes;
+  bool has_groups;
+  float nibble_values[16];
 
   SLANTILE_DEVICE void run() const {
     for (int64_t i = block_index() * kMostThreads + thread_index(); i < out.rows * out.cols;
@@ -46,17 +51,15 @@ struct DequantizeRows {
   }
 
   [[nodiscard]] SLANTILE_DEVICE float value(int64_t row, int64_t col) const {
-    const int64_t place = q.format == QuantFormat::int8 ? col : col / 2;
+    const int64_t place = has_byte_codes ? col : col / 2;
     const auto byte = load_global<uint8_t>(q.codes.data +
                                            (row * q.codes.row_stride + place * q.codes.col_stride));
+    const float unscaled = has_byte_codes ? static_cast<float>(static_cast<int8_t>(byte))
+                                          : nibble_values[nibble_of(byte, col)];
     const std::byte* scales = q.scales.data + row * q.scales.row_stride;
-    if (q.format == QuantFormat::mxfp4) {
-      return e2m1_value(nibble_of(byte, col)) *
-             e8m0_value(load_global<uint8_t>(scales + col / kMxBlock * q.scales.col_stride));
-    }
-    const int32_t code = q.format == QuantFormat::int8 ? static_cast<int8_t>(byte)
-                                                       : int4_value(nibble_of(byte, col));
-    return static_cast<float>(code) * load_value(DType::f32, scales);
+    if (!has_groups) return unscaled * load_value(DType::f32, scales);
+    return unscaled *
+           e8m0_value(load_global<uint8_t>(scales + col / kMxBlock * q.scales.col_stride));
   }
 };
 
@@ -73,8 +76,9 @@ void quantize_rows(const Device& device, const ConstMatrix& x, const Quantized& 
 }
 
 void dequantize_rows(const Device& device, const ConstQuantized& q, const Matrix& out) {
-  launch_persistent(device, ceil_div(out.rows * out.cols, DequantizeRows::kMostThreads), 0,
-                    DequantizeRows{q, out});
+  DequantizeRows body{q, out, traits_of(q.format).bits == 8, has_group_scales(q.format), {}};
+  for (uint32_t code = 0; code < 16; ++code) body.nibble_values[code] = code_value(q.format, code);
+  launch_persistent(device, ceil_div(out.rows * out.cols, DequantizeRows::kMostThreads), 0, body);
 }
 
 }  // namespace slantile::cuda

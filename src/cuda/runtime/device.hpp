@@ -1,5 +1,5 @@
-// All that the back end asks of the CUDA runtime. runtime.cu provides it, and so does the tests'
-// host twin.
+// All that the back end asks of the CUDA runtime. runtime.cu provides it, and so does the CUDA
+// emulator in tests/emulators/cuda.
 #pragma once
 
 #include <cstddef>
@@ -22,7 +22,7 @@ struct Gpu {
   /// The most device memory that one call of an operator takes.
   int64_t scratch_limit = 64 * kMiB;
 
-  /// The blocks that it holds at once, if registers allow `most` on a multiprocessor.
+  /// The blocks that the GPU holds at once, if registers allow `most` on a multiprocessor.
   [[nodiscard]] int64_t resident_blocks(int64_t shared_bytes, int64_t most) const {
     constexpr int64_t kReserved = 1024;  // by the driver, for each block
     const int64_t fit = (shared_per_block + kReserved) / (shared_bytes + kReserved);

@@ -1,5 +1,5 @@
 // The instructions that kernels use. Apart from the Hopper kernel they use nothing else of CUDA, so
-// that the tests can run their source on the host, against a twin of this file.
+// that the tests can run their source on the host, where the CUDA emulator replaces this file.
 //
 // A kernel is a struct: its fields are the arguments, `run` is the body of a thread, and
 // kMostThreads and kResidentBlocks bound its registers.
@@ -93,7 +93,7 @@ SLANTILE_DEVICE void copy_async(Shared to, const void* from, int count) {
   }
 }
 
-/// The same for 16 bytes or none, which takes five instructions fewer.
+/// Starts a copy of 16 bytes, or of 16 zeros. It takes five instructions fewer than `copy_async`.
 SLANTILE_DEVICE void copy_chunk_async(Shared to, const void* from, bool is_read) {
   asm volatile(
       "{ .reg .pred ignore; setp.eq.b32 ignore, %2, 0;"
@@ -132,24 +132,24 @@ SLANTILE_DEVICE Chunk load_matrices(Shared row) {
   return m;
 }
 
-#define SLANTILE_MMA(shape_and_types, sum)                                        \
+#define SLANTILE_MMA(shape_and_types, io)                                         \
   asm volatile("mma.sync.aligned." shape_and_types                                \
                " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])           \
+               : io(acc[0]), io(acc[1]), io(acc[2]), io(acc[3])                   \
                : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1))
 
-/// sums [16, 8] += a [16, K] @ b [K, 8], where K values take eight words. Sum i is at row
+/// acc [16, 8] += a [16, K] @ b [K, 8], where K values take eight words. acc[i] is at row
 /// g + 8 (i / 2), column 2 t + i % 2. Word i of `a` is word t + 4 (i / 2) of row g + 8 (i % 2), and
 /// b0 and b1 are words t and t + 4 of column g.
-SLANTILE_DEVICE void mma(Bf16 /*format*/, float (&sums)[4], const Chunk& a, uint32_t b0,
+SLANTILE_DEVICE void mma(Bf16 /*format*/, float (&acc)[4], const Chunk& a, uint32_t b0,
                          uint32_t b1) {
   SLANTILE_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
 }
-SLANTILE_DEVICE void mma(F16 /*format*/, float (&sums)[4], const Chunk& a, uint32_t b0,
+SLANTILE_DEVICE void mma(F16 /*format*/, float (&acc)[4], const Chunk& a, uint32_t b0,
                          uint32_t b1) {
   SLANTILE_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
 }
-SLANTILE_DEVICE void mma(int8_t /*format*/, int32_t (&sums)[4], const Chunk& a, uint32_t b0,
+SLANTILE_DEVICE void mma(int8_t /*format*/, int32_t (&acc)[4], const Chunk& a, uint32_t b0,
                          uint32_t b1) {
   SLANTILE_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 }
@@ -158,9 +158,9 @@ SLANTILE_DEVICE void mma(int8_t /*format*/, int32_t (&sums)[4], const Chunk& a, 
 
 // ---- Arithmetic.
 
-/// `value`, hidden from the optimiser, which then cannot hold what follows from it in registers
-/// throughout the loops round this call.
-SLANTILE_DEVICE int afresh(int value) {
+/// Returns `value`, but hides it from the optimiser. What is derived from the result is then
+/// recomputed after each call, instead of being hoisted out of a loop and held in registers.
+SLANTILE_DEVICE int opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
@@ -185,14 +185,14 @@ SLANTILE_DEVICE uint32_t round_pair(F16 /*format*/, float low, float high) {
   return pair;
 }
 
-/// The low half of `pair`.
-SLANTILE_DEVICE float widen_f16(uint32_t pair) {
+/// Converts the low half of `pair`.
+SLANTILE_DEVICE float f16_to_float(uint32_t pair) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(pair)));
   return value;
 }
 
-/// Keeps denormals, and by adding -0 the sign of a zero.
+/// Multiplies with an FMA, which keeps denormals. Its addend is -0, which keeps a zero's sign.
 SLANTILE_DEVICE uint32_t multiply_bf16_pairs(uint32_t x, uint32_t y) {
   uint32_t pair;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(x), "r"(y), "r"(0x80008000U));

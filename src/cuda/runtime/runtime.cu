@@ -14,7 +14,7 @@ namespace {
 
 void check(cudaError_t status, const char* call) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the caller's next check would report it again.
+  cudaGetLastError();  // This clears the error, which the caller's next check would report again.
   throw Error(status == cudaErrorMemoryAllocation ? Error::Kind::memory : Error::Kind::device,
               concat("CUDA: ", call, " failed: ", cudaGetErrorString(status)));
 }
@@ -34,7 +34,7 @@ void run_then(FunctionRef<void()> body, FunctionRef<void()> cleanup) {
   if (failure) std::rethrow_exception(failure);
 }
 
-/// For set-up that touches no stream. It may then happen while a graph is being captured.
+/// Runs set-up that touches no stream, in the mode that allows it while a graph is being captured.
 void outside_capture(FunctionRef<void()> body) {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   const auto exchange = [&] { SLANTILE_CHECKED(cudaThreadExchangeStreamCaptureMode, &mode); };
@@ -63,7 +63,8 @@ const Gpu& gpu_at(int device) {
                          properties.l2CacheSize};
 }
 
-/// The device's default pool empties at each synchronisation, and its settings are the caller's.
+/// Returns the library's own memory pool. The device's default pool empties at each
+/// synchronisation, and its settings belong to the caller.
 cudaMemPool_t pool_of(int device, const Gpu& gpu) {
   static std::map<int, cudaMemPool_t> pools;
   const std::lock_guard lock(setup_mutex);
@@ -102,7 +103,7 @@ void Device::use(const Stream& stream, FunctionRef<void(Device&)> body) {
   SLANTILE_CHECKED(cudaGetDevice, &previous);
   const int ordinal = stream.device < 0 ? previous : stream.device;
   Device device({stream.handle, ordinal}, gpu_at(ordinal));
-  // Also when it is current already: a new thread has no context until then.
+  // The device is set even if it is current already, since a new thread has no context until then.
   SLANTILE_CHECKED(cudaSetDevice, ordinal);
   const auto release = [&] {
     for (void* memory : device.allocations_) {

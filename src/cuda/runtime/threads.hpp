@@ -1,4 +1,4 @@
-// Starting kernels, and what the threads of a warp or a block do together.
+// Kernel launches, and the collectives of a warp or a block.
 #pragma once
 
 #include <type_traits>
@@ -14,7 +14,7 @@ void launch(const Device& device, const Grid& grid, const Body& body) {
   if (grid.blocks > 0) device.launch(entry_of<Body>(), grid, &body, sizeof body);
 }
 
-/// For a kernel whose blocks share out `pieces` of work in a loop: as many as run at once.
+/// Launches as many blocks as run at once, for a kernel whose blocks loop over `pieces` of work.
 template <class Body>
 void launch_persistent(const Device& device, int64_t pieces, int64_t shared_bytes,
                        const Body& body) {
@@ -25,13 +25,13 @@ void launch_persistent(const Device& device, int64_t pieces, int64_t shared_byte
 SLANTILE_DEVICE int lane_index() { return static_cast<int>(thread_index() & 31U); }
 SLANTILE_DEVICE int warp_index() { return thread_index() >> 5; }
 
-/// `value`, brought into [0, most].
+/// Clamps `value` to [0, most].
 template <class T>
 SLANTILE_DEVICE int within(T value, int most) {
   return value < 0 ? 0 : value > most ? most : static_cast<int>(value);
 }
 
-/// The sum over this lane and those before it.
+/// The inclusive prefix sum over the lanes of a warp.
 SLANTILE_DEVICE int64_t running_sum(int64_t value) {
   SLANTILE_UNROLLED
   for (int distance = 1; distance < kWarpLanes; distance *= 2) {
@@ -53,8 +53,8 @@ SLANTILE_DEVICE T across_lanes(T value, Combine combine) {
 
 inline constexpr int kAcrossBlockBytes = 256;
 
-/// The same for a block, through kAcrossBlockBytes at `room`, which is in use until the next
-/// barrier. Combining with zero must change nothing.
+/// Combines the values of a whole block, through kAcrossBlockBytes at `room`, which is in use until
+/// the next barrier. Combining with zero must change nothing.
 template <class T, class Combine>
 SLANTILE_DEVICE T across_block(T value, Shared room, Combine combine) {
   value = across_lanes(value, combine);
@@ -64,9 +64,10 @@ SLANTILE_DEVICE T across_block(T value, Shared room, Combine combine) {
   return across_lanes(has_warp ? load_shared<T>(room + lane_index() * sizeof(T)) : T{0}, combine);
 }
 
-/// Calls `visit(i, j, part)` with the indices of each of a thread's `mma` sums.
-template <class Sum, int kDown, int kAcross, class Visit>
-SLANTILE_DEVICE void for_each_sum(const Sum (&/*sums*/)[kDown][kAcross][4], const Visit& visit) {
+/// Calls `visit(i, j, part)` with the indices of each of a thread's `mma` accumulators.
+template <class Accumulator, int kDown, int kAcross, class Visit>
+SLANTILE_DEVICE void for_each_accumulator(const Accumulator (&/*acc*/)[kDown][kAcross][4],
+                                          const Visit& visit) {
   SLANTILE_UNROLLED
   for (int index = 0; index < kDown * kAcross * 4; ++index) {
     visit(index / 4 / kAcross, index / 4 % kAcross, index % 4);

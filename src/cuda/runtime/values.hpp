@@ -1,4 +1,4 @@
-// Reading and writing the caller's arrays from a kernel, whatever their types and alignment.
+// Reads and writes the caller's arrays from a kernel, whatever their types and alignment.
 #pragma once
 
 #include "cuda/runtime/threads.hpp"
@@ -23,13 +23,13 @@ SLANTILE_DEVICE Unsigned load_bytewise(const std::byte* from, int size) {
   return bits;
 }
 
-/// A value of 2 or 4 bytes.
+/// Loads a value of 2 or 4 bytes.
 SLANTILE_DEVICE uint32_t load_bits(const std::byte* from, int size) {
   if (!is_aligned(size, from)) return load_bytewise<uint32_t>(from, size);
   return size == 4 ? load_global<uint32_t>(from) : load_global<uint16_t>(from);
 }
 
-/// The low `size` bytes of `bits`, at most 4.
+/// Stores the low `size` bytes of `bits`, at most 4.
 SLANTILE_DEVICE void store_bits(std::byte* to, int size, uint32_t bits) {
   if (size == 4 && is_aligned(4, to)) return store_global(to, bits);
   if (size == 2 && is_aligned(2, to)) return store_global(to, static_cast<uint16_t>(bits));
@@ -39,7 +39,8 @@ SLANTILE_DEVICE void store_bits(std::byte* to, int size, uint32_t bits) {
 
 SLANTILE_DEVICE float load_value(DType dtype, const std::byte* from) {
   const uint32_t bits = load_bits(from, operand_size(dtype));
-  return dtype == DType::f16 ? widen_f16(bits) : float_of(dtype == DType::f32 ? bits : bits << 16);
+  return dtype == DType::f16 ? f16_to_float(bits)
+                             : float_of(dtype == DType::f32 ? bits : bits << 16);
 }
 
 SLANTILE_DEVICE void store_value(DType dtype, std::byte* to, float value) {
@@ -48,7 +49,7 @@ SLANTILE_DEVICE void store_value(DType dtype, std::byte* to, float value) {
   store_bits(to, operand_size(dtype), dtype == DType::f32 ? bits_of(value) : half);
 }
 
-/// Consecutive values: those of one 16-bit chunk.
+/// Eight consecutive values, which is as many as a 16-byte chunk holds of a 16-bit type.
 struct Eight {
   float at[8];
 };
@@ -60,7 +61,7 @@ SLANTILE_DEVICE Eight as_floats(const Chunk& low, const Chunk& high) {
   return values;
 }
 
-/// From an address aligned to 16 bytes.
+/// Loads from an address that is aligned to 16 bytes.
 SLANTILE_DEVICE Eight load_eight(DType dtype, const std::byte* from) {
   const auto chunk = load_global<Chunk>(from);
   if (dtype == DType::f32) return as_floats(chunk, load_global<Chunk>(from + 16));
@@ -68,7 +69,7 @@ SLANTILE_DEVICE Eight load_eight(DType dtype, const std::byte* from) {
   SLANTILE_UNROLLED
   for (int i = 0; i < 8; ++i) {
     const uint32_t half = chunk.at[i / 2] >> i % 2 * 16;
-    values.at[i] = dtype == DType::f16 ? widen_f16(half) : float_of(half << 16);
+    values.at[i] = dtype == DType::f16 ? f16_to_float(half) : float_of(half << 16);
   }
   return values;
 }
@@ -80,7 +81,7 @@ SLANTILE_DEVICE Chunk rounded(Format format, const Eight& values) {
            round_pair(format, v[4], v[5]), round_pair(format, v[6], v[7])}};
 }
 
-/// To an address aligned to 16 bytes.
+/// Stores to an address that is aligned to 16 bytes.
 SLANTILE_DEVICE void store_eight(DType dtype, std::byte* to, const Eight& values) {
   if (dtype == DType::bf16) return store_global(to, rounded(Bf16{}, values));
   if (dtype == DType::f16) return store_global(to, rounded(F16{}, values));
@@ -89,7 +90,7 @@ SLANTILE_DEVICE void store_eight(DType dtype, std::byte* to, const Eight& values
   store_global(to + 16, Chunk{{bits_of(v[4]), bits_of(v[5]), bits_of(v[6]), bits_of(v[7])}});
 }
 
-/// Elements `first` to `first + 7` of any vector, with zeros past its end.
+/// Loads elements `first` to `first + 7` of any vector, with zeros past its end.
 SLANTILE_DEVICE Eight load_eight(const ConstVector& vector, int64_t first) {
   const std::byte* from = vector.data + first * vector.stride;
   const int count = within(vector.size - first, 8);
@@ -104,7 +105,7 @@ SLANTILE_DEVICE Eight load_eight(const ConstVector& vector, int64_t first) {
   return values;
 }
 
-/// `count` elements that lie `step` bytes apart, followed by zeros.
+/// Loads `count` elements that lie `step` bytes apart, followed by zeros.
 template <class Element>
 SLANTILE_DEVICE Chunk gather(const std::byte* from, int64_t step, int count) {
   constexpr int kSize = sizeof(Element);
@@ -130,7 +131,7 @@ SLANTILE_DEVICE void stage_halves(Shared to, const std::byte* from, int64_t step
   store_shared(to, gather<uint16_t>(from, step, count));
 }
 
-/// The same for up to four values of any operand type, which arrive as f32.
+/// Brings up to four values of any operand type to shared memory, as f32.
 SLANTILE_DEVICE void stage_floats(Shared to, DType dtype, const std::byte* from, int64_t step,
                                   int count) {
   const bool is_copy = dtype == DType::f32 && is_aligned(4, from, step);
@@ -145,7 +146,7 @@ SLANTILE_DEVICE void stage_floats(Shared to, DType dtype, const std::byte* from,
   }
 }
 
-/// lengths[index] of any integer type, brought into [0, most]. Without lengths, `most`.
+/// Returns lengths[index], of any integer type, clamped to [0, most]; or `most` without lengths.
 SLANTILE_DEVICE int64_t length_at(const ConstVector& lengths, int64_t index, int64_t most) {
   if (lengths.data == nullptr) return most;
   const DType dtype = lengths.dtype;

@@ -15,7 +15,7 @@
 namespace slantile::ops {
 namespace {
 
-/// Adds 0 to `most` times `stride`, which is positive.
+/// One term of the knapsack: any multiple of the positive `stride`, from 0 to `most` times.
 struct Term {
   int64_t stride;
   int64_t most;
@@ -111,7 +111,8 @@ void add_terms(const Region& region, std::vector<Term>& terms) {
   });
 }
 
-/// Walks up from the first byte of `x` and down from the last of `y`, until they meet.
+/// A shared byte lies some strides above the first byte of `x` and some below the last of `y`, so
+/// those strides together cover the distance between the two.
 bool share_a_byte(const Region& x, const Region& y) {
   if (x.high() < y.low() || y.high() < x.low()) return false;
   std::vector<Term> terms;
@@ -164,7 +165,7 @@ void for_each_region(const BasicBatch<Byte>& batch, std::string_view name, const
   }
 }
 
-/// In address order, each region meets only those whose extent is still open.
+/// Sweeps the regions in address order, and compares each only with those that have not ended.
 void check_sorted(std::vector<Region> regions) {
   std::sort(regions.begin(), regions.end(),
             [](const Region& x, const Region& y) { return x.low() < y.low(); });
@@ -184,7 +185,7 @@ void check_sorted(std::vector<Region> regions) {
 
 }  // namespace
 
-void check_no_overlap(const Batch& out, std::initializer_list<NamedInput> inputs) {
+void check_no_aliasing(const Batch& out, std::initializer_list<NamedInput> inputs) {
   const auto for_each_input = [&](const auto& visit) {
     for (const NamedInput& input : inputs) for_each_region(input.batch, input.name, visit);
   };

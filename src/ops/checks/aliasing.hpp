@@ -14,6 +14,6 @@ struct NamedInput {
 
 /// Fails if a byte of `out` belongs to two of its elements or to an input. The test is exact, so
 /// interleaved slices of one buffer pass. The views have been checked.
-void check_no_overlap(const Batch& out, std::initializer_list<NamedInput> inputs);
+void check_no_aliasing(const Batch& out, std::initializer_list<NamedInput> inputs);
 
 }  // namespace slantile::ops

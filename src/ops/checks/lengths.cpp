@@ -72,11 +72,11 @@ int64_t length_at(std::string_view name, const ConstVector& lengths, int64_t ind
 void for_each_masked_run(const ConstMatrix& mask, int64_t entry, FunctionRef<void(Range)> visit) {
   const uint64_t infinity = infinity_bits(mask.dtype);
   with_integer(mask.dtype, [&]<class Integer>(Integer /*type*/) {
-    const Integer zero_too = infinity != 0 ? std::numeric_limits<Integer>::min() : 0;
+    const Integer minus_zero = infinity != 0 ? std::numeric_limits<Integer>::min() : 0;
     int64_t start = 0;
     for (int64_t row = 0; row < mask.cols; ++row) {
       const auto bits = load_unaligned<Integer>(mask.at(entry, row));
-      if (bits == 0 || bits == zero_too) {
+      if (bits == 0 || bits == minus_zero) {
         if (start < row) visit({start, row});
         start = row + 1;
       } else if (std::cmp_less(bits, 0) || (infinity != 0 && std::cmp_greater(bits, infinity))) {

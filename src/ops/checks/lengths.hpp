@@ -1,4 +1,4 @@
-// Reading masks and lengths, in whatever type the caller holds them.
+// Reads masks and lengths, in whatever type the caller holds them.
 #pragma once
 
 #include <cstdint>
@@ -13,11 +13,11 @@ namespace slantile::ops {
 /// Checks that `lengths` is a vector of `count` integers.
 void check_lengths(std::string_view name, const ConstVector& lengths, int64_t count);
 
-/// lengths[index], which must lie in [0, most].
+/// Returns lengths[index], and throws unless it lies in [0, most].
 int64_t length_at(std::string_view name, const ConstVector& lengths, int64_t index, int64_t most);
 
-/// Visits the runs of non-zero values in row `entry` of a mask, which holds no negative value or
-/// NaN.
+/// Visits the runs of non-zero values in row `entry` of a mask. It throws at a negative value
+/// or NaN.
 void for_each_masked_run(const ConstMatrix& mask, int64_t entry, FunctionRef<void(Range)> visit);
 
 }  // namespace slantile::ops

@@ -17,7 +17,7 @@ std::string sizes_of(Axes axes) {
   return "[" + text + "]";
 }
 
-/// Axis `back` from the last; a missing one has one element.
+/// Returns the axis that lies `back` before the last. As in broadcasting, a missing one has size 1.
 BatchAxis from_end(Axes axes, size_t back) {
   return back < axes.size() ? axes[axes.size() - 1 - back] : BatchAxis{1, 0};
 }
@@ -47,7 +47,7 @@ void check_one_shape(std::string_view name, const BasicBatch<Byte>& batch) {
   }
 }
 
-/// `batch` indexed as `out` is. It has no axes if all its entries are one matrix.
+/// Gives `batch` the axes of `out`, or no axes if all its entries are one matrix.
 ConstBatch broadcast(std::string_view name, const ConstBatch& batch, const Batch& out) {
   const auto repeats = [](BatchAxis axis) { return axis.size == 1 || axis.stride == 0; };
   const Axes own_axes = batch.axes();
@@ -67,7 +67,7 @@ ConstBatch broadcast(std::string_view name, const ConstBatch& batch, const Batch
   return {batch.first(), std::move(axes)};
 }
 
-/// All the entries as one tall matrix, if their rows are evenly spaced.
+/// Views all the entries as one tall matrix, if their rows are evenly spaced.
 template <class Byte>
 std::optional<BasicMatrix<Byte>> stacked(const BasicBatch<Byte>& batch) {
   BasicMatrix<Byte> tall = batch.first();
@@ -114,8 +114,8 @@ void with_matmul_operands(const ConstBatch& a, const ConstBatch& b, const Batch&
   check_one_shape("out", out);
   check_broadcast(a.axes(), b.axes(), out.axes());
   if (options.bias) check_bias(*options.bias, out.first().cols);
-  check_no_overlap(out,
-                   {{"a", a}, {"b", b}, {"bias", as_row(options.bias.value_or(ConstVector{}))}});
+  check_no_aliasing(out,
+                    {{"a", a}, {"b", b}, {"bias", as_row(options.bias.value_or(ConstVector{}))}});
   if (out.size() == 0 || out.first().empty()) return;
 
   const ConstBatch each_a = broadcast("a", a, out);
@@ -153,12 +153,12 @@ void check_masked_bmm(const ConstBatch& a, const ConstBatch& b, const Batch& out
   const auto row = [](const std::optional<ConstVector>& v) {
     return v ? as_row(*v) : ConstMatrix{};
   };
-  check_no_overlap(out, {{"a", a},
-                         {"b", b},
-                         {"mask", options.mask.value_or(ConstMatrix{})},
-                         {"lengths", row(options.lengths)},
-                         {"n_lengths", row(options.n_lengths)},
-                         {"k_lengths", row(options.k_lengths)}});
+  check_no_aliasing(out, {{"a", a},
+                          {"b", b},
+                          {"mask", options.mask.value_or(ConstMatrix{})},
+                          {"lengths", row(options.lengths)},
+                          {"n_lengths", row(options.n_lengths)},
+                          {"k_lengths", row(options.k_lengths)}});
 }
 
 void check_grouped_matmul(const ConstBatch& a, const ConstBatch& b, const ConstVector& sizes,
@@ -173,7 +173,7 @@ void check_grouped_matmul(const ConstBatch& a, const ConstBatch& b, const ConstV
     check_product_shapes(a.first(), b[group], out.first(), b.is_strided() ? -1 : group);
   }
   check_lengths("group_sizes", sizes, groups);
-  check_no_overlap(out, {{"a", a}, {"b", b}, {"group_sizes", as_row(sizes)}});
+  check_no_aliasing(out, {{"a", a}, {"b", b}, {"group_sizes", as_row(sizes)}});
 }
 
 ConstVector blas_vector(std::string_view name, int64_t n, const void* data, int64_t increment,

@@ -11,8 +11,8 @@ namespace slantile::ops {
 using MultiplyBatches =
     FunctionRef<void(const ConstBatch& a, const ConstBatch& b, const Batch& out)>;
 
-/// Checks the arguments of `matmul` and, unless `out` is empty, passes them on in their simplest
-/// form.
+/// Checks the arguments of `matmul` and, unless `out` is empty, calls `multiply` with them
+/// broadcast. A batch that shares one `b` becomes a single tall product where its strides allow.
 void with_matmul_operands(const ConstBatch& a, const ConstBatch& b, const Batch& out,
                           const MatmulOptions& options, MultiplyBatches multiply);
 

@@ -1,5 +1,9 @@
 #include "ops/checks/quant.hpp"
 
+#include <algorithm>
+#include <string>
+#include <vector>
+
 #include "base/math.hpp"
 #include "format/floats.hpp"
 #include "ops/checks/aliasing.hpp"
@@ -8,13 +12,37 @@
 namespace slantile::ops {
 namespace {
 
+constexpr auto format_at(size_t index) { return static_cast<QuantFormat>(index); }
+
+// The packed layout interleaves 4-bit codes in blocks of kMxBlock.
+static_assert(std::ranges::all_of(kFormats, [](const FormatTraits& format) {
+  return (format.bits == 4 || !format.for_weights) &&
+         (format.group == 0 || format.group == kMxBlock);
+}));
+
+/// Joins alternatives for an error message: "a, b or c".
+std::string one_of(const std::vector<std::string>& items) {
+  std::string text;
+  for (size_t i = 0; i < items.size(); ++i) {
+    text += (i == 0 ? "" : i + 1 == items.size() ? " or " : ", ") + items[i];
+  }
+  return text;
+}
+
 void check_format(std::string_view name, QuantFormat format) {
-  if (format > QuantFormat::mxfp4) fail_value(name, ".format is not a QuantFormat");
+  if (static_cast<size_t>(format) >= kFormatCount) {
+    fail_value("the format of ", name, " is not a QuantFormat");
+  }
 }
 
 void check_weight_format(QuantFormat format) {
   check_format("wq", format);
-  if (format == QuantFormat::int8) fail_value("wq is int8; expected weights in int4 or mxfp4");
+  if (traits_of(format).for_weights) return;
+  std::vector<std::string> known;
+  for (const FormatTraits& each : kFormats) {
+    if (each.for_weights) known.emplace_back(each.name);
+  }
+  fail_value("wq is ", name_of(format), "; expected weights in ", one_of(known));
 }
 
 void check_plain(std::string_view name, const ConstMatrix& view) {
@@ -63,23 +91,24 @@ void check_quantized_output(const Quantized& out, int64_t rows, int64_t cols,
   if (out.rows() != rows || out.cols != cols) {
     fail_value("out is [", out.rows(), ", ", out.cols, "]; expected [", rows, ", ", cols, "]");
   }
-  check_no_overlap(out.codes, inputs);
-  check_no_overlap(out.scales, inputs);
-  check_no_overlap(out.codes, {{"its own scales", ConstMatrix(out.scales)}});
+  check_no_aliasing(out.codes, inputs);
+  check_no_aliasing(out.scales, inputs);
+  check_no_aliasing(out.codes, {{"its own scales", ConstMatrix(out.scales)}});
 }
 
 void check_options(QuantFormat format, float clip_ratio, float dst_max) {
-  // By its bits, so that a denormal passes whatever the caller's floating-point mode.
+  // Comparing bits lets a denormal pass whatever the caller's floating-point mode.
   if (bits_of(clip_ratio) == 0 || bits_of(clip_ratio) > bits_of(1.0F)) {
     fail_value("clip_ratio is ", clip_ratio, "; expected more than 0 and at most 1");
   }
   if (!is_zero(dst_max) && !(dst_max >= 6 && dst_max <= 12)) {
     fail_value("dst_max is ", dst_max, "; expected 0, or 6 to 12");
   }
-  if (format == QuantFormat::mxfp4 && clip_ratio != 1) {
-    fail_value("clip_ratio is ", clip_ratio, "; expected 1 with mxfp4, which takes dst_max");
+  if (has_group_scales(format) && clip_ratio != 1) {
+    fail_value("clip_ratio is ", clip_ratio, "; expected 1 with ", name_of(format),
+               ", which takes dst_max");
   }
-  if (format != QuantFormat::mxfp4 && !is_zero(dst_max)) {
+  if (!has_group_scales(format) && !is_zero(dst_max)) {
     fail_value("dst_max is ", dst_max, "; expected 0 with ", name_of(format),
                ", which takes clip_ratio");
   }
@@ -103,26 +132,20 @@ void check_product(const ConstQuantized& x, const PackedQuantizedView& w, const 
                    const ConstMatrix& scales, const Matrix& out,
                    const QuantMatmulOptions& options) {
   check_quantized(kActivations, x);
-  if ((x.format == QuantFormat::mxfp4) != (w.format == QuantFormat::mxfp4)) {
-    fail_value("xq is ", name_of(x.format), " and wq is ", name_of(w.format),
-               "; expected int4 x int4, int8 x int4 or mxfp4 x mxfp4");
-  }
+  check_format_pair("xq", x.format, "wq", w.format);
   if (x.cols != w.cols) {
     fail_value("xq is [", x.rows(), ", ", x.cols, "] and wq is [", w.rows, ", ", w.cols,
                "]; expected wq to have ", x.cols, " columns");
   }
-  if (x.cols > longest_quant_row(x.format)) {
-    fail_value("xq has ", x.cols, " columns; expected at most ", longest_quant_row(x.format),
-               " with ", name_of(x.format), ", so that every sum is exact");
-  }
+  check_exact_depth("xq", x.cols, x.format, w.format);
   check_output("out", out);
   check_shape("out", out, x.rows(), w.rows);
   if (options.bias) check_bias(*options.bias, w.rows);
-  check_no_overlap(out, {{kActivations.codes, x.codes},
-                         {kActivations.scales, x.scales},
-                         {kWeights.codes, codes},
-                         {kWeights.scales, scales},
-                         {"bias", as_row(options.bias.value_or(ConstVector{}))}});
+  check_no_aliasing(out, {{kActivations.codes, x.codes},
+                          {kActivations.scales, x.scales},
+                          {kWeights.codes, codes},
+                          {kWeights.scales, scales},
+                          {"bias", as_row(options.bias.value_or(ConstVector{}))}});
 }
 
 template <class View>
@@ -133,6 +156,29 @@ View checked_bytes(std::string_view name, typename View::Data data, int64_t coun
 }
 
 }  // namespace
+
+void check_format_pair(std::string_view x_name, QuantFormat x, std::string_view w_name,
+                       QuantFormat w) {
+  check_format(x_name, x);
+  check_format(w_name, w);
+  if (can_multiply(x, w)) return;
+  std::vector<std::string> known;
+  for (size_t i = 0; i < kFormatCount; ++i) {
+    for (size_t j = 0; j < kFormatCount; ++j) {
+      if (!can_multiply(format_at(i), format_at(j))) continue;
+      known.push_back(concat(kFormats[i].name, " x ", kFormats[j].name));
+    }
+  }
+  fail_value(x_name, " is ", name_of(x), " and ", w_name, " is ", name_of(w), "; expected ",
+             one_of(known));
+}
+
+void check_exact_depth(std::string_view x_name, int64_t cols, QuantFormat x, QuantFormat w) {
+  if (cols > longest_quant_row(x, w)) {
+    fail_value(x_name, " has ", cols, " columns; expected at most ", longest_quant_row(x, w),
+               " with ", name_of(x), ", so that every sum is exact");
+  }
+}
 
 void check_quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options) {
   check_operand_type("x", x.dtype);
@@ -146,7 +192,7 @@ void check_dequantize(const ConstQuantized& q, const Matrix& out) {
   if (out.dtype != DType::f32) fail_type("out is ", name_of(out.dtype), "; expected float32");
   check_output("out", out);
   check_shape("out", out, q.rows(), q.cols);
-  check_no_overlap(out, {{kInput.codes, q.codes}, {kInput.scales, q.scales}});
+  check_no_aliasing(out, {{kInput.codes, q.codes}, {kInput.scales, q.scales}});
 }
 
 void check_flat_problem(const FlatProblem& problem) {
@@ -192,10 +238,10 @@ void check_pack_into(const ConstQuantized& w, void* codes, void* scales) {
       checked_bytes<Matrix>(kOut.codes, codes, packed_code_bytes(w.rows(), w.cols));
   const auto to_scales =
       checked_bytes<Matrix>(kOut.scales, scales, packed_scale_bytes(w.format, w.rows(), w.cols));
-  check_no_overlap(to_scales, {{kWeights.codes, w.codes}, {kWeights.scales, w.scales}});
-  check_no_overlap(to_codes, {{kWeights.codes, w.codes},
-                              {kWeights.scales, w.scales},
-                              {"its own scales", ConstMatrix(to_scales)}});
+  check_no_aliasing(to_scales, {{kWeights.codes, w.codes}, {kWeights.scales, w.scales}});
+  check_no_aliasing(to_codes, {{kWeights.codes, w.codes},
+                               {kWeights.scales, w.scales},
+                               {"its own scales", ConstMatrix(to_scales)}});
 }
 
 void check_quant_matmul(const ConstQuantized& x, const ConstQuantized& w, const Matrix& out,
@@ -229,8 +275,8 @@ int64_t packed_code_bytes(int64_t rows, int64_t cols) {
 }
 
 int64_t packed_scale_bytes(QuantFormat format, int64_t rows, int64_t cols) {
-  const int64_t blocks = packed_code_bytes(rows, cols) / (kMxBlock / 2);
-  return format == QuantFormat::mxfp4 ? blocks : round_up(rows, kBlockWidth) * F32::kSize;
+  packed_code_bytes(rows, cols);  // This refuses the sizes at which the product would overflow.
+  return round_up(rows, kBlockWidth) * scale_cols(format, cols) * size_of(scale_dtype(format));
 }
 
 }  // namespace slantile

@@ -16,7 +16,27 @@ void check_flat_problem(const FlatProblem& problem);
 FlatProblem check_flat_quant(const ConstBatch& x, const ConstMatrix& p1, const ConstMatrix& p2,
                              const Quantized& out, const FlatQuantOptions& options);
 
-/// Sound views, in a format that weights may have.
+/// Throws unless `quant_matmul` takes activations in `x` with weights in `w`.
+void check_format_pair(std::string_view x_name, QuantFormat x, std::string_view w_name,
+                       QuantFormat w);
+
+/// Throws if a sum over `cols` products of codes could overflow its 32-bit accumulator.
+void check_exact_depth(std::string_view x_name, int64_t cols, QuantFormat x, QuantFormat w);
+
+/// The Problem that a call of `quant_matmul` poses. Plain weights are stored [N, K], which is
+/// `col`.
+inline Problem quant_problem(int64_t m, int64_t k, int64_t n, QuantFormat x, QuantFormat w,
+                             bool packed) {
+  return {.m = m,
+          .k = k,
+          .n = n,
+          .b_layout = packed ? Layout::nz : Layout::col,
+          .op = Operator::quant_matmul,
+          .a_format = x,
+          .b_format = w};
+}
+
+/// Checks the views of `w`, and that weights may have its format.
 void check_weights(const ConstQuantized& w);
 void check_pack_into(const ConstQuantized& w, void* codes, void* scales);
 

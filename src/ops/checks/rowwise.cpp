@@ -69,7 +69,7 @@ void check_like_x(std::string_view name, const ConstBatch& input, const ConstBat
                   const Batch& out) {
   check_count(name, input.size(), x);
   check_entries(name, input, x.first().rows, x.first().cols);
-  in_place(input, out) ? check_no_overlap(out, {}) : check_no_overlap(out, {{name, input}});
+  in_place(input, out) ? check_no_aliasing(out, {}) : check_no_aliasing(out, {{name, input}});
 }
 
 void check_parameter(std::string_view name, const std::optional<ConstVector>& vector,
@@ -81,7 +81,7 @@ void check_parameter(std::string_view name, const std::optional<ConstVector>& ve
     fail_value(name, " has ", vector->size, " elements; expected ", out.first().cols,
                ", as a row of x has");
   }
-  check_no_overlap(out, {{name, as_row(*vector)}});
+  check_no_aliasing(out, {{name, as_row(*vector)}});
 }
 
 void check_eps(float eps) {
@@ -161,7 +161,7 @@ void check_rope(const ConstBatch& x, const ConstBatch& cos, const ConstBatch& si
     fail_value("cos has ", pairs, " columns and x has ", x.first().cols, "; expected at most ",
                x.first().cols / 2, " in cos, one for each pair");
   }
-  check_no_overlap(out, {{"cos", cos}, {"sin", sin}});
+  check_no_aliasing(out, {{"cos", cos}, {"sin", sin}});
 }
 
 void check_rope_table(const ConstVector& positions, const ConstVector& frequencies,
@@ -176,10 +176,10 @@ void check_rope_table(const ConstVector& positions, const ConstVector& frequenci
   for (const auto& [name, table] : {std::pair{"cos", cos}, std::pair{"sin", sin}}) {
     check_output(name, table);
     check_entries(name, Batch(table), positions.size, frequencies.size);
-    check_no_overlap(table,
-                     {{"positions", as_row(positions)}, {"frequencies", as_row(frequencies)}});
+    check_no_aliasing(table,
+                      {{"positions", as_row(positions)}, {"frequencies", as_row(frequencies)}});
   }
-  check_no_overlap(sin, {{"cos", cos}});
+  check_no_aliasing(sin, {{"cos", cos}});
 }
 
 double number_at(const ConstVector& numbers, int64_t index) {

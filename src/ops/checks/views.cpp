@@ -17,7 +17,7 @@ void check_reach(std::string_view name, double bytes) {
   if (bytes >= 0x1p60) fail_value(name, " has strides that span more than 2^60 bytes");
 }
 
-/// Also that of an axis of one element or none, since kernels form multiples of it all the same.
+/// Even an axis of one element or none needs a stride in range, because kernels multiply it.
 void check_stride(std::string_view name, int64_t stride) {
   constexpr int64_t kLongest = int64_t{1} << 52;
   if (stride < -kLongest || stride > kLongest) {

@@ -16,18 +16,18 @@ inline constexpr int64_t kLargestSize = int64_t{1} << 48;
 void check_size(std::string_view name, int64_t size);
 void check_operand_type(std::string_view name, DType dtype);
 
-/// `b` has the type of `a`, or `a` is f32.
+/// Checks that `b` has the type of `a`, or that `a` is f32.
 void check_type_pair(DType a, DType b);
 
-/// Sizes in range, an address, and an extent that fits in 63 bits. Any element type.
+/// Checks that a view of any type has sizes in range, an address, and an extent that fits 63 bits.
 void check_view(std::string_view name, const ConstMatrix& view);
 void check_view(std::string_view name, const ConstVector& view);
 
-/// Sound views of one operand type. An output is not blocked.
+/// Checks each view of a batch, and that all have one operand type. An output may not be blocked.
 void check_input(std::string_view name, const ConstBatch& batch);
 void check_output(std::string_view name, const Batch& batch);
 
-/// a [M, K] @ b [K, N] fits out [M, N]. `entry` is named in the error unless it is negative.
+/// Checks that a [M, K] @ b [K, N] fits out [M, N]. The error names `entry` unless it is negative.
 void check_product_shapes(const ConstMatrix& a, const ConstMatrix& b, const ConstMatrix& out,
                           int64_t entry = -1);
 

@@ -1,4 +1,4 @@
-// The whole CUDA API of a build without CUDA.
+// The CUDA API of a build without CUDA, in which every operator throws.
 #include "slantile/cuda.hpp"
 #include "slantile/error.hpp"
 

@@ -12,7 +12,7 @@ void check_source(std::string_view name, const ConstMatrix& source, const Matrix
     fail_value(name, " is ", ops::shape_of(source), "; expected ", ops::shape_of(out),
                ", as out is");
   }
-  ops::check_no_overlap(out, {{name, source}});
+  ops::check_no_aliasing(out, {{name, source}});
 }
 
 }  // namespace
@@ -40,7 +40,7 @@ void add(const Stream& stream, std::span<const ConstMatrix> parts,
   }
   if (bias) {
     ops::check_bias(*bias, out.cols);
-    ops::check_no_overlap(out, {{"bias", ops::as_row(*bias)}});
+    ops::check_no_aliasing(out, {{"bias", ops::as_row(*bias)}});
   }
   Device::use(stream, [&](Device& device) {
     add_matrices(device, parts, bias.value_or(ConstVector{}), out);

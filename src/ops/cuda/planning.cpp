@@ -1,164 +1,182 @@
 #include "ops/cuda/planning.hpp"
 
-#include <map>
-#include <unordered_map>
-
 #include "base/fail.hpp"
 #include "cuda/gemm/driver.hpp"
 #include "cuda/gemm/planner.hpp"
-#include "ops/planning.hpp"
+#include "cuda/quant/planner.hpp"
+#include "ops/checks/problem.hpp"
 #include "ops/tuning_operands.hpp"
-#include "tune/plan_cache.hpp"
 #include "tune/successive_halving.hpp"
+#include "tune/tuner.hpp"
 
 namespace slantile::cuda {
 namespace {
 
-std::string cache_key(const Gpu& gpu, const Problem& problem) {
-  return ops::cache_key(concat(gpu.name, " sm_", gpu.capability, " multiprocessors=",
-                               gpu.multiprocessors, " hopper=", trusts_hopper()),
-                        problem);
+bool is_quantized(const Problem& problem) { return problem.op == Operator::quant_matmul; }
+
+std::byte* noise(Device& device, int64_t bytes, DType dtype) {
+  bytes = round_up(bytes, size_of(dtype));
+  std::byte* data = device.allocate(bytes);
+  fill_with_noise(device, data, bytes, dtype);
+  return data;
 }
 
-std::optional<Plan> tuned_plan(const Gpu& gpu, const Problem& problem) {
-  const std::optional<tuning::Entry> entry = tuning::find_plan(cache_key(gpu, problem));
-  if (!entry || (entry->plan.kernel == Kernel::hopper && !trusts_hopper())) return {};
-  try {
-    Plan plan = checked_plan(gpu, problem.dtype, entry->plan);
-    plan.tuned = true;
-    return plan;
-  } catch (const Error&) {
-    return {};
-  }
+/// Times `launch` with each plan. It launches several times for each wait, or short kernels would
+/// be timed by their latency.
+Plan fastest_launch(const Device& device, const std::vector<Plan>& plans,
+                    FunctionRef<void(const Plan&)> launch, const tuning::OnTrial& on_trial) {
+  constexpr int kLaunches = 4;
+  const auto run = [&](const Plan& plan) {
+    for (int i = 0; i < kLaunches; ++i) launch(plan);
+    device.wait();
+  };
+  const auto report = [&](Trial trial) {
+    trial.seconds /= kLaunches;
+    if (on_trial) on_trial(trial);
+  };
+  return tuning::fastest_plan(plans, run, report);
 }
 
-/// Operands of the tuner's own, on the device.
-class Rehearsal {
+/// A masked or grouped problem is timed as a dense batch.
+Plan measure_gemm(Device& device, const Problem& p, const tuning::OnTrial& on_trial) {
+  const auto stack = [&](DType dtype, Layout layout, int64_t rows, int64_t cols) {
+    auto [first, stride] = ops::laid_out(dtype, layout, rows, cols);
+    first.data = noise(device, stride * p.batch, dtype);
+    return Batch(first, {{p.batch, stride}});
+  };
+  const auto as_input = [](const Batch& batch) {
+    return ConstBatch(batch.first(), {batch.axes()[0]});
+  };
+  const ConstBatch a = as_input(stack(p.dtype, p.a_layout, p.m, p.k));
+  const ConstBatch b = as_input(stack(p.b_dtype.value_or(p.dtype), p.b_layout, p.k, p.n));
+  const Batch out = stack(p.dtype, Layout::row, p.m, p.n);
+  const GemmCall call{a, b, out, p.batch, {.out_type = p.dtype}};
+  const auto launch = [&](const Plan& plan) {
+    if (call.count > 0) run_gemm(device, call, plan);
+  };
+  return fastest_launch(device,
+                        candidate_plans(device.gpu(), p, trusts_hopper() && suits_hopper(call)),
+                        launch, on_trial);
+}
+
+/// Any bytes serve as codes and scales, since no value slows a GPU down.
+Plan measure_quant_matmul(Device& device, const Problem& p, const tuning::OnTrial& on_trial) {
+  const auto bytes = [&](int64_t count) { return noise(device, count, DType::f32); };
+  const auto x = ConstQuantized::contiguous(
+      bytes(p.m * code_cols(p.a_format, p.k)),
+      bytes(p.m * scale_cols(p.a_format, p.k) * size_of(scale_dtype(p.a_format))), p.a_format, p.m,
+      p.k);
+  // Packed weights are padded, so their arrays hold plain ones too.
+  const PackedQuantizedView packed{p.b_format, p.n, p.k, bytes(packed_code_bytes(p.n, p.k)),
+                                   bytes(packed_scale_bytes(p.b_format, p.n, p.k))};
+  const auto plain = ConstQuantized::contiguous(packed.codes, packed.scales, p.b_format, p.n, p.k);
+  const Matrix out =
+      Matrix::row_major(device.allocate(p.m * p.n * size_of(DType::bf16)), DType::bf16, p.m, p.n);
+  const auto launch = [&](const Plan& plan) {
+    if (p.b_layout == Layout::nz) {
+      cuda::quant_matmul(device.stream(), x, packed, out, {.plan = plan});
+    } else {
+      cuda::quant_matmul(device.stream(), x, plain, out, {.plan = plan});
+    }
+  };
+  return fastest_launch(device, quant_candidate_plans(p), launch, on_trial);
+}
+
+/// One GPU and one of its streams, as the tuner sees them.
+class CudaBackend final : public tuning::Backend {
  public:
-  Rehearsal(Device& device, const Problem& p)
-      : a_(stack(device, p.dtype, p.a_layout, p.m, p.k, p.batch)),
-        b_(stack(device, p.b_dtype.value_or(p.dtype), p.b_layout, p.k, p.n, p.batch)),
-        out_(stack(device, p.dtype, Layout::row, p.m, p.n, p.batch)),
-        const_a_(a_.first(), {a_.axes()[0]}),
-        const_b_(b_.first(), {b_.axes()[0]}) {}
+  explicit CudaBackend(const Device& device) : device_(device), with_hopper_(trusts_hopper()) {}
 
-  static bool fits(const Problem& p) {
-    const auto area = [](int64_t rows, int64_t cols) {
-      return static_cast<double>(rows + kBlockWidth) * static_cast<double>(cols + kBlockWidth);
-    };
-    return static_cast<double>(p.batch * size_of(p.dtype)) *
-               (area(p.m, p.k) + area(p.k, p.n) + area(p.m, p.n)) <=
-           0x1p33;
+  [[nodiscard]] Identity identity() const override { return {&gpu(), with_hopper_ ? 1 : 0}; }
+
+  [[nodiscard]] std::string hardware() const override {
+    return concat(gpu().name, " sm_", gpu().capability, " multiprocessors=", gpu().multiprocessors,
+                  " hopper=", with_hopper_);
   }
 
-  [[nodiscard]] Call call() const {
-    return {const_a_, const_b_, out_, out_.size(), {.out_type = out_.first().dtype}};
+  [[nodiscard]] Plan model_plan(const Problem& problem) const override {
+    return is_quantized(problem) ? quant_model_plan(problem)
+                                 : cuda::model_plan(gpu(), problem, with_hopper_);
+  }
+
+  [[nodiscard]] std::vector<Plan> candidates(const Problem& problem) const override {
+    return is_quantized(problem) ? quant_candidate_plans(problem)
+                                 : candidate_plans(gpu(), problem, with_hopper_);
+  }
+
+  [[nodiscard]] Plan checked(const Problem& problem, const Plan& plan) const override {
+    return is_quantized(problem) ? checked_quant_plan(problem, plan)
+                                 : checked_plan(gpu(), problem.dtype, plan);
+  }
+
+  /// Tiles have fixed shapes, so a stored plan needs no fitting.
+  [[nodiscard]] std::optional<Plan> adapted(const Problem& /*problem*/,
+                                            const tuning::Entry& entry) const override {
+    if (entry.plan.kernel == Kernel::hopper && !with_hopper_) return {};
+    return entry.plan;
+  }
+
+  [[nodiscard]] double operand_bytes(const Problem& problem) const override {
+    return ops::operand_bytes(problem);
+  }
+
+  [[nodiscard]] bool can_measure() const override { return !device_.is_capturing(); }
+
+  [[nodiscard]] Plan measure(const Problem& problem,
+                             const tuning::OnTrial& on_trial) const override {
+    if (!can_measure()) fail_value("the stream is being captured; tuning must wait for it");
+    Plan best;
+    // A scope of their own frees the operands before the call that caused the tuning goes on.
+    Device::use(device_.stream(), [&](Device& device) {
+      best = is_quantized(problem) ? measure_quant_matmul(device, problem, on_trial)
+                                   : measure_gemm(device, problem, on_trial);
+    });
+    return best;
   }
 
  private:
-  static Batch stack(Device& device, DType dtype, Layout layout, int64_t rows, int64_t cols,
-                     int64_t count) {
-    auto [first, stride] = ops::laid_out(dtype, layout, rows, cols);
-    first.data = device.allocate(stride * count);
-    fill_with_noise(device, first.data, stride * count, dtype);
-    return {first, {{count, stride}}};
-  }
+  [[nodiscard]] const Gpu& gpu() const { return device_.gpu(); }
 
-  Batch a_;
-  Batch b_;
-  Batch out_;
-  ConstBatch const_a_;
-  ConstBatch const_b_;
+  const Device& device_;
+  bool with_hopper_;
 };
 
-Plan tune_and_store(const Stream& stream, const Problem& problem,
-                    const std::function<void(const Trial&)>& on_trial) {
-  // Several launches for each wait, or short kernels would be timed by their latency.
-  constexpr int kLaunches = 4;
-  if (!Rehearsal::fits(problem)) {
-    fail_value("tuning m=", problem.m, ", k=", problem.k, ", n=", problem.n,
-               " needs more than 8 GiB of operands");
-  }
-  Plan best;
-  Device::use(stream, [&](Device& device) {
-    if (device.is_capturing()) fail_value("the stream is being captured; tuning must wait for it");
-    const Rehearsal rehearsal(device, problem);
-    const Call call = rehearsal.call();
-    const auto run = [&](const Plan& plan) {
-      for (int i = 0; i < kLaunches && call.count > 0; ++i) run_products(device, call, plan);
-      device.wait();
-    };
-    const auto report = [&](Trial trial) {
-      trial.seconds /= kLaunches;
-      if (on_trial) on_trial(trial);
-    };
-    best = tuning::race(
-        candidate_plans(device.gpu(), problem, trusts_hopper() && suits_hopper(call)), run, report);
-    tuning::store_plan(cache_key(device.gpu(), problem), {best, problem.m});
-  });
-  best.tuned = true;
-  return best;
-}
-
-/// Each thread remembers what the cache holds, so a repeated call opens no file.
-std::optional<Plan> remembered_plan(Device& device, const Problem& p) {
-  constexpr size_t kMostRemembered = 4096;
-  thread_local std::map<std::pair<const Gpu*, bool>,
-                        std::unordered_map<Problem, std::optional<Plan>, ops::HashProblem>>
-      by_gpu;
-  thread_local int64_t generation = 0;
-  if (std::exchange(generation, tuning::cache_generation()) != tuning::cache_generation())
-    by_gpu.clear();
-  auto& plans = by_gpu[{&device.gpu(), trusts_hopper()}];
-  if (const auto found = plans.find(p); found != plans.end()) return found->second;
-
-  std::optional<Plan> plan = tuned_plan(device.gpu(), p);
-  if (!plan && ops::autotuning() && Rehearsal::fits(p)) {
-    if (device.is_capturing()) return plan;
-    try {
-      plan = tune_and_store(device.stream(), p, {});
-    } catch (const Error& error) {
-      // The call itself may still fit where its scratch operands did not.
-      if (error.kind() != Error::Kind::memory) throw;
-    }
-  }
-  if (plans.size() >= kMostRemembered) plans.clear();
-  return plans[p] = plan;
+/// Checks a user's problem, and returns `ask(backend, problem)` for the stream's GPU.
+template <class Ask>
+auto on_backend(const Stream& stream, const Problem& given, const Ask& ask) {
+  const Problem problem = ops::checked_problem(given);
+  if (is_quantized(problem)) check_has_quant_kernel(problem.a_format, problem.b_format);
+  std::invoke_result_t<Ask, const CudaBackend&, const Problem&> result;
+  Device::use(stream, [&](Device& device) { result = ask(CudaBackend(device), problem); });
+  return result;
 }
 
 }  // namespace
 
-Plan plan_for(Device& device, const Problem& problem, bool suits_hopper,
+Plan plan_for(const Device& device, const Problem& problem, bool suits_hopper,
               const std::optional<Plan>& requested) {
-  if (requested) return checked_plan(device.gpu(), problem.dtype, *requested);
-  const std::optional<Plan> tuned = remembered_plan(device, problem);
-  if (tuned && (suits_hopper || tuned->kernel != Kernel::hopper)) return *tuned;
-  return model_plan(device.gpu(), problem, suits_hopper && trusts_hopper());
+  const Plan plan = tuning::plan_for_call(CudaBackend(device), problem, requested);
+  const bool can_run = requested || suits_hopper || plan.kernel != Kernel::hopper;
+  return can_run ? plan : model_plan(device.gpu(), problem, false);
 }
 
 Plan plan(const Stream& stream, const Problem& problem) {
-  ops::check_problem(problem);
-  Plan chosen;
-  Device::use(stream, [&](Device& device) {
-    chosen = tuned_plan(device.gpu(), problem)
-                 .value_or(model_plan(device.gpu(), problem, trusts_hopper()));
-  });
-  return chosen;
+  return on_backend(stream, problem, tuning::current_plan);
 }
 
 std::vector<Plan> candidates(const Stream& stream, const Problem& problem) {
-  ops::check_problem(problem);
-  std::vector<Plan> plans;
-  Device::use(stream, [&](Device& device) {
-    plans = candidate_plans(device.gpu(), problem, trusts_hopper());
+  return on_backend(stream, problem, [](const CudaBackend& backend, const Problem& checked) {
+    return backend.candidates(checked);
   });
-  return plans;
 }
 
 Plan tune(const Stream& stream, const Problem& problem,
           const std::function<void(const Trial&)>& on_trial) {
-  ops::check_problem(problem);
-  return reporting_bad_alloc([&] { return tune_and_store(stream, problem, on_trial); });
+  return reporting_bad_alloc([&] {
+    return on_backend(stream, problem, [&](const CudaBackend& backend, const Problem& checked) {
+      return tuning::tune(backend, checked, on_trial);
+    });
+  });
 }
 
 }  // namespace slantile::cuda

@@ -6,9 +6,9 @@
 
 namespace slantile::cuda {
 
-/// The plan for a call: the caller's, checked; else the tuned one; else the model's.
-/// `suits_hopper` says whether that kernel can take the call's operands.
-Plan plan_for(Device& device, const Problem& problem, bool suits_hopper,
+/// `tuning::plan_for_call` with a GPU as the back end. `suits_hopper` says whether the Hopper
+/// kernel can take the call's operands, which a Problem does not describe fully.
+Plan plan_for(const Device& device, const Problem& problem, bool suits_hopper,
               const std::optional<Plan>& requested);
 
 }  // namespace slantile::cuda

@@ -8,7 +8,7 @@ namespace slantile::cuda {
 namespace {
 
 /// `rows` is the mean number of valid rows in an entry, as far as the host can know it.
-void multiply(const Stream& stream, Operator op, const Call& call, int64_t rows,
+void multiply(const Stream& stream, Operator op, const GemmCall& call, int64_t rows,
               const std::optional<Plan>& requested) {
   Problem problem = ops::problem_like(op, call.a.first(), call.b.first());
   problem.m = rows;
@@ -17,7 +17,7 @@ void multiply(const Stream& stream, Operator op, const Call& call, int64_t rows,
   problem.batch = call.count;
   Device::use(stream, [&](Device& device) {
     const bool by_hopper = op == Operator::matmul && suits_hopper(call);
-    run_products(device, call, plan_for(device, problem, by_hopper, requested));
+    run_gemm(device, call, plan_for(device, problem, by_hopper, requested));
   });
 }
 
@@ -44,16 +44,16 @@ void masked_bmm(const Stream& stream, const ConstBatch& a, const ConstBatch& b, 
       fail_value("mask is in a blocked layout; expected a plain matrix");
     }
     if (a.size() == 0) return;
-    const Call call{.a = a,
-                    .b = b,
-                    .out = out,
-                    .count = a.size(),
-                    .epilogue = {out.first().dtype, options.alpha, options.beta},
-                    .mask = options.mask.value_or(ConstMatrix{}),
-                    .lengths = options.lengths.value_or(ConstVector{}),
-                    .n_lengths = options.n_lengths.value_or(ConstVector{}),
-                    .k_lengths = options.k_lengths.value_or(ConstVector{}),
-                    .zero_invalid = options.zero_invalid};
+    const GemmCall call{.a = a,
+                        .b = b,
+                        .out = out,
+                        .count = a.size(),
+                        .epilogue = {out.first().dtype, options.alpha, options.beta},
+                        .mask = options.mask.value_or(ConstMatrix{}),
+                        .lengths = options.lengths.value_or(ConstVector{}),
+                        .n_lengths = options.n_lengths.value_or(ConstVector{}),
+                        .k_lengths = options.k_lengths.value_or(ConstVector{}),
+                        .zero_invalid = options.zero_invalid};
     const int64_t rows = a.first().rows;
     multiply(stream, Operator::masked_bmm, call,
              options.mask || options.lengths ? ceil_div(rows, 2) : rows, options.plan);
@@ -75,14 +75,14 @@ void grouped_matmul(const Stream& stream, const ConstMatrix& a, const ConstBatch
         matmul(stream, none, ConstMatrix::row_major(nullptr, DType::bf16, 0, out.cols), out);
       return;
     }
-    const Call call{.a = all_a,
-                    .b = b,
-                    .out = all_out,
-                    .count = b.size(),
-                    .epilogue = {out.dtype},
-                    .lengths = group_sizes,
-                    .grouped = true,
-                    .zero_invalid = options.zero_invalid};
+    const GemmCall call{.a = all_a,
+                        .b = b,
+                        .out = all_out,
+                        .count = b.size(),
+                        .epilogue = {out.dtype},
+                        .lengths = group_sizes,
+                        .grouped = true,
+                        .zero_invalid = options.zero_invalid};
     multiply(stream, Operator::grouped_matmul, call, ceil_div(a.rows, b.size()), options.plan);
   });
 }
@@ -90,7 +90,7 @@ void grouped_matmul(const Stream& stream, const ConstMatrix& a, const ConstBatch
 void dot(const Stream& stream, const ConstVector& x, const ConstVector& y, float* result) {
   ops::check_dot(x, y);
   if (result == nullptr) fail_value("result is a null pointer");
-  Device::use(stream, [&](Device& device) { sum_products(device, x, y, result); });
+  Device::use(stream, [&](Device& device) { launch_dot(device, x, y, result); });
 }
 
 }  // namespace slantile::cuda

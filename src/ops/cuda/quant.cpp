@@ -4,10 +4,18 @@
 
 #include "base/fail.hpp"
 #include "cuda/gemm/batch.hpp"
+#include "cuda/quant/planner.hpp"
 #include "ops/checks/quant.hpp"
+#include "ops/cuda/planning.hpp"
 
 namespace slantile::cuda {
 namespace {
+
+void check_has_encoder(QuantFormat format) {
+  if (!has_encoder(format)) {
+    fail_value("no CUDA kernel quantises to ", name_of(format), "; run it on the CPU");
+  }
+}
 
 Quantized rows_of(Quantized q, int64_t first, int64_t count) {
   q.codes = q.codes.block(first, 0, count, q.codes.cols);
@@ -15,7 +23,7 @@ Quantized rows_of(Quantized q, int64_t first, int64_t count) {
   return q;
 }
 
-Codes codes_of(const ConstQuantized& q) {
+QuantRows quant_rows_of(const ConstQuantized& q) {
   const auto rows_of_array = [](const ConstMatrix& array) {
     const int64_t stride = array.rows > 1 && !array.empty() ? array.row_stride : 0;
     return CodeArray{array.data, array.rows > kBlockWidth ? kBlockWidth * stride : 0, stride,
@@ -25,17 +33,17 @@ Codes codes_of(const ConstQuantized& q) {
   return {q.rows(), q.cols, codes, 4 * codes.step, rows_of_array(q.scales), false};
 }
 
-Codes codes_of(const PackedQuantizedView& w) {
+QuantRows quant_rows_of(const PackedQuantizedView& w) {
   constexpr int64_t kWordStride = 4 * kBlockWidth;
   const int64_t blocks = ceil_div(w.cols, kMxBlock);
-  const CodeArray scales = w.format == QuantFormat::mxfp4
-                               ? CodeArray{w.scales, blocks * kBlockWidth, 1, kBlockWidth}
-                               : CodeArray{w.scales, 4 * kBlockWidth, 4, 0};
+  const int64_t scale_size = size_of(scale_dtype(w.format));
+  const CodeArray scales{w.scales, scale_cols(w.format, w.cols) * kBlockWidth * scale_size,
+                         scale_size, kBlockWidth * scale_size};
   return {w.rows, w.cols, {w.codes, 4 * blocks * kWordStride, 4, 1}, kWordStride, scales, true};
 }
 
-/// Tensor cores would lose f32's accuracy, so these tokens take the f32 matmul, as many at a time
-/// as the scratch holds.
+/// FlatQuant for f32 tokens. Tensor cores would lose f32's accuracy, so both products go through
+/// the f32 matmul, with as many tokens at a time as the scratch holds.
 class FloatTransform {
  public:
   FloatTransform(Device& device, const ConstMatrix& p1, const ConstMatrix& p2,
@@ -80,9 +88,15 @@ template <class Weights>
 void multiply(const Stream& stream, const ConstQuantized& x, const Weights& w, const Matrix& out,
               const QuantMatmulOptions& options) {
   ops::check_quant_matmul(x, w, out, options);
-  Device::use(stream, [&](Device& device) {
-    multiply_codes(device, x.format, codes_of(x), codes_of(w), out,
-                   options.bias.value_or(ConstVector{}));
+  check_has_quant_kernel(x.format, w.format);
+  const Problem problem = ops::quant_problem(x.rows(), x.cols, out.cols, x.format, w.format,
+                                             std::is_same_v<Weights, PackedQuantizedView>);
+  reporting_bad_alloc([&] {
+    Device::use(stream, [&](Device& device) {
+      launch_quant_matmul(device, plan_for(device, problem, false, options.plan),
+                          {x.format, w.format}, quant_rows_of(x), quant_rows_of(w), out,
+                          options.bias.value_or(ConstVector{}));
+    });
   });
 }
 
@@ -91,6 +105,7 @@ void multiply(const Stream& stream, const ConstQuantized& x, const Weights& w, c
 void quantize(const Stream& stream, const ConstMatrix& x, const Quantized& out,
               const QuantizeOptions& options) {
   ops::check_quantize(x, out, options);
+  check_has_encoder(out.format);
   Device::use(stream, [&](Device& device) { quantize_rows(device, x, out, options); });
 }
 
@@ -102,12 +117,13 @@ void dequantize(const Stream& stream, const ConstQuantized& q, const Matrix& out
 void flat_quant(const Stream& stream, const ConstBatch& x, const ConstMatrix& p1,
                 const ConstMatrix& p2, const Quantized& out, const FlatQuantOptions& options) {
   const FlatProblem problem = ops::check_flat_quant(x, p1, p2, out, options);
+  check_has_encoder(out.format);
   if (options.strategy) fail_value("strategy is for the CPU; expected none on CUDA");
   const QuantizeOptions scaling{options.clip_ratio, options.dst_max};
   if (!x.is_strided()) fail_value("x is a list; on CUDA, expected one array");
   if (problem.tokens == 0) return;
 
-  // Each run of evenly spaced tokens is a launch: all of them, or those along the innermost axis.
+  // One launch takes a run of evenly spaced tokens: all of them, or those along the innermost axis.
   const std::optional<BatchStrides> strides = BatchStrides::of(x.axes());
   const BatchAxis run = !strides               ? x.axes().back()
                         : strides->is_linear() ? BatchAxis{problem.tokens, strides->offset(1)}

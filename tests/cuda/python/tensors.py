@@ -2,12 +2,12 @@
 
 import math
 
+import emulator
 import ml_dtypes
 import numpy as np
 import torch
-import twin
 
-DEVICE = "cpu" if twin.CORE else "cuda"
+DEVICE = "cpu" if emulator.CORE else "cuda"
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 LAYOUTS = ("row", "col", "padded row", "padded col", "shifted", "strided")
 

@@ -2,22 +2,22 @@
 
 import functools
 
+import emulator
 import pytest
 import torch
-import twin
 
 from slantile.bench.suites import cuda
 
 
 @pytest.fixture(autouse=True)
 def _without_graphs(monkeypatch):
-    if not twin.CORE:
+    if not emulator.CORE:
         pytest.skip("on a GPU, the benchmark itself runs")
     monkeypatch.setattr(cuda, "_DEVICE", "cpu")
     monkeypatch.setattr(cuda, "_replayed", lambda call, _calls: lambda _turn: call(0))
     monkeypatch.setattr(cuda, "_ceilings", functools.partial(cuda._ceilings, 8))
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "twin")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "emulator")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
 
 

@@ -5,9 +5,9 @@ import subprocess
 import sys
 import types
 
+import emulator
 import pytest
 import torch
-import twin
 from tensors import DEVICE, assert_same, laid_out, normal, on_cpu
 from torch import distributed
 
@@ -46,7 +46,7 @@ def check_refusals(rank, size):
 
 
 def pretend(backend):
-    """On the twin, gloo stands in for NCCL, behind the same calls."""
+    """On the emulator, gloo stands in for NCCL, behind the same calls."""
     stream = types.SimpleNamespace(device=torch.device("cpu"))
     torch.cuda.current_stream = lambda _device=None: stream
     if backend != "gloo":
@@ -59,11 +59,11 @@ def run_rank(backends, store, rank, size):
     if DEVICE == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
     for index, backend in enumerate(backends.split()):
-        if twin.CORE:
+        if emulator.CORE:
             pretend(backend)
         address = f"file://{store}-{index}"
         distributed.init_process_group(
-            "gloo" if twin.CORE else backend, address, rank=rank, world_size=size
+            "gloo" if emulator.CORE else backend, address, rank=rank, world_size=size
         )
         check_refusals(rank, size)
         check_operators(rank, size)
@@ -85,9 +85,9 @@ def launch(backends, size, folder):
             rank.kill()
 
 
-def test_three_ranks_on_the_twin(tmp_path):
-    if not twin.CORE:
-        pytest.skip("for the twin")
+def test_three_ranks_on_the_emulator(tmp_path):
+    if not emulator.CORE:
+        pytest.skip("for the emulator")
     launch(("gloo", *NCCL_GROUPS), 3, tmp_path)
 
 

@@ -1,4 +1,4 @@
-"""The Hopper kernel, which the twin cannot run. It must give the general kernel's bits."""
+"""The Hopper kernel, which the emulator cannot run. It must give the general kernel's bits."""
 
 import dataclasses
 

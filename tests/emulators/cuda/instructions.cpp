@@ -7,7 +7,7 @@
 #include "emulators/cuda/shared_memory.hpp"
 #include "format/floats.hpp"
 
-namespace slantile::twin {
+namespace slantile::emulator {
 namespace {
 
 using cuda::kWarpLanes;
@@ -38,12 +38,12 @@ void load(Lanes lanes) {
 }
 
 /// `decode` reads one value of an operand.
-template <class Sum, class Wide, int kPerWord, class Decode>
+template <class Accumulator, class Wide, int kPerWord, class Decode>
 void multiply(Lanes lanes, Decode decode) {
   constexpr int kDepth = 8 * kPerWord;
-  Sum a[16][kDepth];
-  Sum b[kDepth][8];
-  Wide sums[16][8];
+  Accumulator a[16][kDepth];
+  Accumulator b[kDepth][8];
+  Wide acc[16][8];
   for (int lane = 0; lane < kWarpLanes; ++lane) {
     const auto& in = input<MmaInput>(lanes[lane]);
     SLANTILE_UNROLL
@@ -54,23 +54,24 @@ void multiply(Lanes lanes, Decode decode) {
       const Place in_b = place_in_b(kPerWord, lane, value);
       if (value < 2 * kPerWord)
         b[in_b.row][in_b.col] = decode(reinterpret_cast<const std::byte*>(in.b) + offset);
-      const Place sum = place_in_sums(lane, value);
-      if (value < 4) sums[sum.row][sum.col] = static_cast<const Sum*>(lanes[lane].out)[value];
+      const Place sum = place_in_accumulators(lane, value);
+      if (value < 4)
+        acc[sum.row][sum.col] = static_cast<const Accumulator*>(lanes[lane].out)[value];
     }
   }
   for (int k = 0; k < kDepth; ++k) {
     for (int row = 0; row < 16; ++row) {
-      for (int col = 0; col < 8; ++col) sums[row][col] += a[row][k] * b[k][col];
+      for (int col = 0; col < 8; ++col) acc[row][col] += a[row][k] * b[k][col];
     }
   }
   for (int lane = 0; lane < kWarpLanes; ++lane) {
     SLANTILE_UNROLL
     for (int value = 0; value < 4; ++value) {
-      const Place place = place_in_sums(lane, value);
-      const Wide sum = sums[place.row][place.col];
-      if (std::is_integral_v<Sum> && sum != static_cast<Sum>(sum))
+      const Place place = place_in_accumulators(lane, value);
+      const Wide sum = acc[place.row][place.col];
+      if (std::is_integral_v<Accumulator> && sum != static_cast<Accumulator>(sum))
         fault("an integer sum overflowed");
-      static_cast<Sum*>(lanes[lane].out)[value] = static_cast<Sum>(sum);
+      static_cast<Accumulator*>(lanes[lane].out)[value] = static_cast<Accumulator>(sum);
     }
   }
 }
@@ -107,4 +108,4 @@ void mma_int8(Lanes lanes) {
                                 [](const std::byte* at) { return load_unaligned<int8_t>(at); });
 }
 
-}  // namespace slantile::twin
+}  // namespace slantile::emulator

@@ -3,7 +3,7 @@
 
 #include "emulators/cuda/machine.hpp"
 
-namespace slantile::twin {
+namespace slantile::emulator {
 
 using Lanes = const Operands (&)[cuda::kWarpLanes];
 
@@ -29,4 +29,4 @@ void mma_f16(Lanes lanes);
 /// Fails if a sum overflows.
 void mma_int8(Lanes lanes);
 
-}  // namespace slantile::twin
+}  // namespace slantile::emulator

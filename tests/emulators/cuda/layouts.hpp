@@ -1,8 +1,8 @@
-// Which lane holds which element, as the twin assumes it. layouts_check.cu compares each of these
-// with CuTe's description of the same instruction.
+// Which lane holds which element, as the emulator assumes it. layouts_check.cu compares each of
+// these with CuTe's description of the same instruction.
 #pragma once
 
-namespace slantile::twin {
+namespace slantile::emulator {
 
 struct Place {
   int row;
@@ -21,7 +21,7 @@ constexpr Place place_in_b(int per_word, int lane, int value) {
   return {(lane % 4 + value / per_word * 4) * per_word + value % per_word, lane / 4};
 }
 
-constexpr Place place_in_sums(int lane, int value) {
+constexpr Place place_in_accumulators(int lane, int value) {
   return {lane / 4 + value / 2 * 8, lane % 4 * 2 + value % 2};
 }
 
@@ -32,4 +32,4 @@ constexpr Place source_of_loaded(bool transposed, int lane, int value) {
   return transposed ? Place{first_lane + in_pair, lane / 4} : Place{first_lane + lane / 4, in_pair};
 }
 
-}  // namespace slantile::twin
+}  // namespace slantile::emulator

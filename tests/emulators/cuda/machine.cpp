@@ -31,7 +31,7 @@ slantile_cuda_emulator_switch:
 // NOLINTNEXTLINE(bugprone-reserved-identifier): present only under AddressSanitizer
 extern "C" [[gnu::weak]] void __asan_unpoison_memory_region(const volatile void*, size_t);
 
-namespace slantile::twin {
+namespace slantile::emulator {
 
 Position position;
 
@@ -57,14 +57,14 @@ const void* running_argument = nullptr;
 const char* failure = nullptr;
 bool on_fiber = false;
 
-// Two meetings that a warp does not come back from by itself.
+// A warp that reaches one of these two collectives is resumed only by the block's scheduler.
 void at_block_barrier(const Operands (&/*lanes*/)[kWarpLanes]) { shared::passed_block_barrier(); }
 void at_end(const Operands (&/*lanes*/)[kWarpLanes]) { fault("a thread ran past its end"); }
 
 std::byte* all_stacks() {
   static void* const memory = mmap(nullptr, kMostThreads * kStackBytes, PROT_READ | PROT_WRITE,
                                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (memory == MAP_FAILED) throw Error(Error::Kind::memory, "no memory for the twin's stacks");
+  if (memory == MAP_FAILED) throw Error(Error::Kind::memory, "no memory for the emulator's stacks");
   return static_cast<std::byte*>(memory);
 }
 
@@ -74,7 +74,7 @@ void thread_main() {
   meet(at_end, nullptr, nullptr);
 }
 
-/// Runs the lanes from meeting to meeting, up to a barrier of the block or their end.
+/// Runs the lanes from one collective to the next, up to a barrier of the block or their end.
 Collective run_warp(int index) {
   Warp& warp = warps[index];
   for (;;) {
@@ -122,8 +122,8 @@ void fault(const char* what) {
   if (__asan_unpoison_memory_region != nullptr) {
     __asan_unpoison_memory_region(all_stacks(), position.threads * kStackBytes);
   }
-  throw Error(Error::Kind::device,
-              concat("twin: ", what, ", in block ", position.block, ", thread ", position.thread));
+  throw Error(Error::Kind::device, concat("emulator: ", what, ", in block ", position.block,
+                                          ", thread ", position.thread));
 }
 
 void meet(Collective collective, const void* in, void* out) {
@@ -158,4 +158,4 @@ void run_grid(const Kernel& kernel, const cuda::Grid& grid, const void* argument
   }
 }
 
-}  // namespace slantile::twin
+}  // namespace slantile::emulator

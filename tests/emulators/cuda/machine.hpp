@@ -14,7 +14,7 @@
 #include "cuda/runtime/device.hpp"
 #include "cuda/runtime/words.hpp"
 
-namespace slantile::twin {
+namespace slantile::emulator {
 
 /// What `entry_of` points to.
 struct Kernel {
@@ -51,4 +51,4 @@ void meet(Collective collective, const void* in, void* out);
 void sync_block();
 void sync_warp();
 
-}  // namespace slantile::twin
+}  // namespace slantile::emulator

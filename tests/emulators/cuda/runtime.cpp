@@ -9,7 +9,7 @@
 #include "base/fail.hpp"
 #include "emulators/cuda/machine.hpp"
 
-slantile::twin::Counts& slantile::twin::counts() {
+slantile::emulator::Counts& slantile::emulator::counts() {
   thread_local Counts counts;
   return counts;
 }
@@ -17,21 +17,23 @@ slantile::twin::Counts& slantile::twin::counts() {
 namespace slantile::cuda {
 namespace {
 
-twin::Graph* graph_of(const Stream& stream) { return static_cast<twin::Graph*>(stream.handle); }
+emulator::Graph* graph_of(const Stream& stream) {
+  return static_cast<emulator::Graph*>(stream.handle);
+}
 
 void require(bool condition, const char* what) {
-  if (!condition) throw Error(Error::Kind::device, concat("twin: ", what));
+  if (!condition) throw Error(Error::Kind::device, concat("emulator: ", what));
 }
 
 }  // namespace
 
 void Device::use(const Stream& stream, FunctionRef<void(Device&)> body) {
-  static const std::array<Gpu, twin::kDevices> gpus{
-      {{"twin of sm_90", 90, 3, 227 * 1024, 50 * kMiB},
-       {"twin of sm_80", 80, 2, 163 * 1024, 40 * kMiB},
-       {"twin of sm_86", 86, 3, 99 * 1024, 6 * kMiB},
-       {"cramped twin", 90, 3, 227 * 1024, 50 * kMiB, 4096}}};
-  require(stream.device < twin::kDevices, "no such device");
+  static const std::array<Gpu, emulator::kDevices> gpus{
+      {{"emulated sm_90", 90, 3, 227 * 1024, 50 * kMiB},
+       {"emulated sm_80", 80, 2, 163 * 1024, 40 * kMiB},
+       {"emulated sm_86", 86, 3, 99 * 1024, 6 * kMiB},
+       {"emulated sm_90 with little scratch", 90, 3, 227 * 1024, 50 * kMiB, 4096}}};
+  require(stream.device < emulator::kDevices, "no such device");
   Device device(stream, gpus[std::max(stream.device, 0)]);
   const auto release = [](std::vector<void*>* allocations) {
     for (void* memory : *allocations) std::free(memory);
@@ -41,9 +43,10 @@ void Device::use(const Stream& stream, FunctionRef<void(Device&)> body) {
 }
 
 std::byte* Device::allocate(int64_t bytes) {
-  twin::counts().largest_allocation = std::max(twin::counts().largest_allocation, bytes);
+  emulator::counts().largest_allocation = std::max(emulator::counts().largest_allocation, bytes);
   void* memory = nullptr;
-  if (posix_memalign(&memory, 256, bytes) != 0) throw Error(Error::Kind::memory, "twin: no memory");
+  if (posix_memalign(&memory, 256, bytes) != 0)
+    throw Error(Error::Kind::memory, "emulator: no memory");
   auto* start = static_cast<std::byte*>(std::memset(memory, 0xff, bytes));
   if (is_capturing()) {
     graph_of(stream_)->memory.emplace_back(start, std::free);
@@ -54,16 +57,16 @@ std::byte* Device::allocate(int64_t bytes) {
 }
 
 void Device::launch(const void* entry, const Grid& grid, const void* argument, size_t size) const {
-  const auto& kernel = *static_cast<const twin::Kernel*>(entry);
+  const auto& kernel = *static_cast<const emulator::Kernel*>(entry);
   require(grid.blocks > 0 && grid.blocks <= INT32_MAX, "bad number of blocks");
   require(grid.threads > 0 && grid.threads % kWarpLanes == 0, "a block is not whole warps");
   require(grid.threads <= std::min(kernel.most_threads, 1024),
           "more threads than the launch bounds");
   require(grid.shared_bytes <= gpu_.shared_per_block, "more shared memory than the device has");
-  ++twin::counts().launches;
+  ++emulator::counts().launches;
   const auto* bytes = static_cast<const std::byte*>(argument);
   auto run = [&kernel, grid, copy = std::vector<std::byte>(bytes, bytes + size)] {
-    twin::run_grid(kernel, grid, copy.data());
+    emulator::run_grid(kernel, grid, copy.data());
   };
   if (!is_capturing()) return run();
   graph_of(stream_)->launches.emplace_back(std::move(run));

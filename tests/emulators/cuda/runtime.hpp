@@ -1,4 +1,4 @@
-// The twin's devices and streams. Device memory is the host's.
+// The emulator's devices and streams. Device memory is the host's.
 #pragma once
 
 #include <functional>
@@ -7,7 +7,7 @@
 
 #include "cuda/runtime/device.hpp"
 
-namespace slantile::twin {
+namespace slantile::emulator {
 
 /// Devices 0, 1 and 2 have the shared memory of sm_90, sm_80, and sm_86 or sm_89. They have only
 /// two or three multiprocessors, so that small problems already make blocks take several tiles.
@@ -35,4 +35,4 @@ struct Counts {
 /// Of the calling thread.
 Counts& counts();
 
-}  // namespace slantile::twin
+}  // namespace slantile::emulator

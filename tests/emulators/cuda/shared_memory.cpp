@@ -7,7 +7,7 @@
 
 #include "emulators/cuda/machine.hpp"
 
-namespace slantile::twin::shared {
+namespace slantile::emulator::shared {
 namespace {
 
 constexpr int16_t kSeveral = -1;
@@ -139,4 +139,4 @@ void wait_copies(int pending) {
   mine.open.erase(mine.open.begin(), copy);
 }
 
-}  // namespace slantile::twin::shared
+}  // namespace slantile::emulator::shared

@@ -6,7 +6,7 @@
 
 #include "cuda/runtime/words.hpp"
 
-namespace slantile::twin::shared {
+namespace slantile::emulator::shared {
 
 using cuda::Shared;
 
@@ -25,4 +25,4 @@ void copy_async(Shared to, const void* from, int count, int size);
 void commit_copies();
 void wait_copies(int pending);
 
-}  // namespace slantile::twin::shared
+}  // namespace slantile::emulator::shared

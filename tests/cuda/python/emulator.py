@@ -1,4 +1,4 @@
-"""Puts the package on the host twin of the CUDA back end, if SLANTILE_EMULATOR_CORE names its build.
+"""Puts the package on the CUDA emulator, if SLANTILE_EMULATOR_CORE names its build.
 
 Every torch tensor then reports that it is on cuda:0, and NumPy arrays stay on the CPU.
 """
