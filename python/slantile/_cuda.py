@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from slantile._formats import FORMATS
 from slantile._quant import PackedQuantized, Quantized
 
 _BLOCK = 16
@@ -44,7 +45,7 @@ def pack_quantized(w: Quantized) -> PackedQuantized:
     blocks = -(-w.shape[1] // _MX_BLOCK)
     codes = _in_strips(w.codes, 16 * blocks)
     codes = codes.unflatten(2, (4 * blocks, 4)).transpose(1, 2).contiguous()
-    if w.format == "mxfp4":
+    if FORMATS[w.format].group:
         scales = _in_strips(w.scales, blocks).transpose(1, 2).contiguous()
     else:
         scales = _in_strips(w.scales[:, None], 1).view(torch.uint8)

@@ -192,6 +192,37 @@ def test_tune_refuses_to_work_for_a_cache_that_it_cannot_write(fail, monkeypatch
     assert "cannot keep plans" in fail("tune --shape 8x8x8")
 
 
+def test_plan_and_tune_quant_matmul(succeed, fail):
+    options = "--op quant_matmul --a-format mxfp4 --b-layout nz"
+    assert "a mxfp4, b mxfp4 packed" in succeed(f"plan --m 3 --k 64 --n 24 {options}")
+    succeed(f"tune --shape 3x64x24 {options}")
+    assert json.loads(succeed(f"plan --m 3 --k 64 --n 24 {options} --json"))["plan"]["tuned"]
+    assert "--dtype does not apply" in fail(f"tune --shape 3x64x24 {options} --dtype f16")
+    assert "--a-format does not apply" in fail("plan --m 3 --k 64 --n 24 --a-format int4")
+    assert "b_format is int4" in fail(f"tune --shape 3x64x24 {options} --b-format int4")
+
+
+def test_tune_a_quantised_model(succeed, fail):
+    def jobs(options=""):
+        listed = json.loads(succeed(f"tune --config . --m 2 --dry-run --json {options}"))
+        return {name: job["problem"] for job in listed for name in job["layers"]}
+
+    Path("config.json").write_text(json.dumps(LLAMA))
+    asked = jobs("--op quant_matmul --a-format int4")
+    assert asked["down"] == {"m": 2, "k": 80, "n": 48, "op": "quant_matmul", "batch": 1} | {
+        "a_format": "int4",
+        "b_format": "int4",
+        "b_layout": "nz",
+    }
+    assert asked["lm_head"]["op"] == "matmul"
+
+    Path("slantile.json").write_text(json.dumps({"groups": [{"activations": "int4"}]}))
+    assert jobs() == asked
+    assert jobs("--op matmul")["down"]["op"] == "matmul"
+    Path("slantile.json").write_text(json.dumps({"groups": []}))
+    assert "slantile.json" in fail("tune --config .")
+
+
 def test_tune_a_model(succeed):
     Path("config.json").write_text(json.dumps(MOE | {"num_experts": 8, "torch_dtype": "float16"}))
     assert "expert_down" in succeed("tune --config . --m 16")

@@ -14,7 +14,9 @@ from hypothesis import strategies as some
 from support import F32, assert_same_bits, environment, random, run_script
 
 import slantile as st
+from slantile._formats import FORMATS
 
+QUANT_PAIRS = [("int4", "int4"), ("int8", "int4"), ("mxfp4", "mxfp4")]
 SHAPE = {"m": 40, "k": 64, "n": 96}
 TUNE = f"import slantile as st; print(st.tune(**{SHAPE}))"
 PLAN_AND_MULTIPLY = f"""
@@ -107,6 +109,45 @@ def test_tuning_reports_its_trials_and_changes_no_bit():
     assert trials[-1].done == trials[-1].total
     assert all(0 < trial.seconds < math.inf for trial in trials)
     assert_same_bits(st.matmul(a, b), before)
+
+
+@pytest.mark.parametrize(("a_format", "b_format"), QUANT_PAIRS)
+def test_quant_matmul_is_planned_and_tuned_without_changing_a_bit(a_format, b_format):
+    x, w = st.quantize(random((9, 75)), a_format), st.quantize(random((37, 75), seed=1), b_format)
+    expected = st.quant_matmul(x, w)
+    problem = {"op": "quant_matmul", "m": 9, "k": 75, "n": 37, "a_format": a_format}
+    plans = st.candidates(**problem, b_format=b_format)
+    assert plans[0] == st.plan(**problem)
+    for plan in plans:
+        assert_same_bits(st.quant_matmul(x, w, plan=plan), expected)
+    with pytest.raises(ValueError, match=r"plan\.tile_n is 7"):
+        st.quant_matmul(x, w, plan=plans[0].replace(tile_n=7))
+
+    assert st.tune(**problem, b_layout="nz") in st.candidates(**problem, b_layout="nz")
+    assert st.plan(**problem, b_layout="nz").tuned
+    assert not st.plan(**problem).tuned
+    assert_same_bits(st.quant_matmul(x, st.pack(w)), expected)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"op": "quant_matmul", "b_format": "mxfp4"}, "a_format is int8 and b_format is mxfp4"),
+        ({"op": "quant_matmul", "a_format": "int3"}, "int3.*int4, int8, mxfp4"),
+        ({"op": "quant_matmul", "batch": 2}, "batch is 2"),
+        ({"a_format": "int8"}, "only quant_matmul"),
+    ],
+)
+def test_bad_quantised_problems(fields, cause):
+    with pytest.raises(ValueError, match=cause):
+        st.plan(m=1, k=1, n=1, **fields)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_table_of_formats_describes_what_quantize_returns(name):
+    q, format = st.quantize(random((3, 67)), name), FORMATS[name]
+    assert (q.codes.shape, q.codes.dtype) == (format.code_shape(3, 67), format.code_dtype)
+    assert (q.scales.shape, q.scales.dtype) == (format.scale_shape(3, 67), format.scale_dtype)
 
 
 def test_interrupted_tuning_stores_nothing():

@@ -104,7 +104,7 @@ nb::object quant_class(const char* name) {
 QuantFormat import_format(nb::handle object, std::string_view name) {
   if (nb::isinstance<nb::str>(object)) return parse_quant_format(text_of(object));
   refuse(Error::Kind::type, name,
-         "is " + text_of(nb::repr(object)) + "; expected 'int4', 'int8' or 'mxfp4'");
+         "is " + text_of(nb::repr(object)) + "; expected the name of a format, such as 'int4'");
 }
 
 bool is_quantized(nb::handle object) { return nb::isinstance(object, plain_type()); }

@@ -1,4 +1,6 @@
 // Plans, tuning and tile orders. The Plan and Trial classes are dataclasses of slantile._plan.
+#include <nanobind/stl/optional.h>
+
 #include <algorithm>
 #include <array>
 
@@ -64,6 +66,25 @@ PyPlan call_tune(const Problem& problem, const Gpu& gpu, const OnTrial& on_trial
       without_gil([&] { return gpu ? cuda::tune(*gpu, problem, report) : tune(problem, report); }));
 }
 
+using OptionalName = std::optional<std::string_view>;
+
+/// Weights default to the first format of the table that multiplies with the activations.
+void import_formats(Problem& problem, OptionalName a_format, OptionalName b_format) {
+  if ((a_format || b_format) && problem.op != Operator::quant_matmul) {
+    refuse(Error::Kind::value, a_format ? "a_format" : "b_format",
+           "is given for " + std::string(name_of(problem.op)) + "; only quant_matmul has formats");
+  }
+  if (a_format) problem.a_format = parse_quant_format(*a_format);
+  if (b_format) {
+    problem.b_format = parse_quant_format(*b_format);
+    return;
+  }
+  for (size_t row = 0; row < kFormatCount; ++row) {
+    problem.b_format = static_cast<QuantFormat>(row);
+    if (can_multiply(problem.a_format, problem.b_format)) return;
+  }
+}
+
 /// Defines a function that takes a Problem as keywords, and after them any `extra` ones.
 template <class Result, class... Extra, class... Annotations>
 void def_on_problem(nb::module_& module, const char* name,
@@ -73,7 +94,8 @@ void def_on_problem(nb::module_& module, const char* name,
       name,
       [function](int64_t m, int64_t k, int64_t n, nb::handle dtype, nb::handle b_dtype,
                  std::string_view a_layout, std::string_view b_layout, std::string_view op,
-                 int64_t batch, nb::handle device, Extra... extra) {
+                 int64_t batch, OptionalName a_format, OptionalName b_format, nb::handle device,
+                 Extra... extra) {
         Problem problem{.m = m,
                         .k = k,
                         .n = n,
@@ -83,11 +105,13 @@ void def_on_problem(nb::module_& module, const char* name,
                         .op = parse_operator(op),
                         .batch = batch};
         if (!b_dtype.is_none()) problem.b_dtype = parse_dtype(b_dtype, "b_dtype");
+        import_formats(problem, a_format, b_format);
         return function(problem, import_device(device), extra...);
       },
       nb::kw_only(), "m"_a, "k"_a, "n"_a, "dtype"_a = "bfloat16", "b_dtype"_a = nb::none(),
       "a_layout"_a = "row", "b_layout"_a = "row", "op"_a = "matmul", "batch"_a = 1,
-      "device"_a = nb::none(), annotations...);
+      "a_format"_a = nb::none(), "b_format"_a = nb::none(), "device"_a = nb::none(),
+      annotations...);
 }
 
 Annotated<"numpy.typing.NDArray[numpy.int64]"> call_tile_order(int64_t rows, int64_t cols,

@@ -130,14 +130,14 @@ PyArray call_dequantize(const PyQuantized& q) {
 using PyWeights = Annotated<"slantile._quant.Quantized | slantile._quant.PackedQuantized">;
 
 PyArray call_quant_matmul(const PyQuantized& xq, const PyWeights& wq, nb::handle bias,
-                          nb::handle out, nb::handle out_dtype) {
+                          nb::handle out, nb::handle out_dtype, const PyPlan& plan) {
   Device device;
   const QuantizedArrays x = import_quantized(xq, "xq", device);
   const bool packed = is_packed_quantized(wq);
   const QuantizedArrays w =
       packed ? import_packed_quantized(wq, "wq", device) : import_quantized(wq, "wq", device);
   const std::optional<Array> bias_array = import_optional(bias, "bias", device);
-  QuantMatmulOptions options;
+  QuantMatmulOptions options{.plan = import_plan(plan)};
   if (bias_array) options.bias = bias_array->vector("bias");
   if (nb::isinstance<nb::list>(out) || nb::isinstance<nb::tuple>(out)) {
     refuse(Error::Kind::type, "out", "is a list; expected an array");
@@ -176,9 +176,30 @@ Annotated<"slantile._quant.FlatPlan"> call_flat_plan(std::string_view op, int64_
       "threads"_a = plan.threads, "scratch_bytes"_a = plan.scratch_bytes);
 }
 
+nb::typed<nb::dict, nb::str, nb::any> describe_formats() {
+  nb::dict table;
+  for (size_t row = 0; row < kFormatCount; ++row) {
+    const auto format = static_cast<QuantFormat>(row);
+    nb::list weights;
+    for (size_t other = 0; other < kFormatCount; ++other) {
+      if (can_multiply(format, static_cast<QuantFormat>(other)))
+        weights.append(kFormats[other].name);
+    }
+    nb::dict fields;
+    fields["bits"] = kFormats[row].bits;
+    fields["group"] = kFormats[row].group;
+    fields["code_dtype"] = name_of(code_dtype(format));
+    fields["scale_dtype"] = name_of(scale_dtype(format));
+    fields["weight_formats"] = nb::tuple(weights);
+    table[kFormats[row].name] = fields;
+  }
+  return table;
+}
+
 }  // namespace
 
 void bind_quant(nb::module_& module) {
+  module.def("formats", &describe_formats, "The table that slantile._formats is made from.");
   module.def("flat_quant", &call_flat_quant, "x"_a.none(), "p1"_a.none(), "p2"_a = nb::none(),
              nb::kw_only(), "format"_a = "int4", "clip_ratio"_a = 1.0F, "dst_max"_a = 0.0F,
              "strategy"_a = nb::none(),
@@ -187,11 +208,12 @@ void bind_quant(nb::module_& module) {
              "transposed.");
   module.def("quantize", &call_quantize, "x"_a.none(), "format"_a = "int4", nb::kw_only(),
              "clip_ratio"_a = 1.0F, "dst_max"_a = 0.0F,
-             "Quantise the rows of `x` [..., H] to 'int4', 'int8' or 'mxfp4'.");
+             "Quantise the rows of `x` [..., H] to a format such as 'int4', 'int8' or 'mxfp4'.");
   module.def("dequantize", &call_dequantize, "q"_a.none(),
              "The float32 values that a Quantized stands for.");
   module.def("quant_matmul", &call_quant_matmul, "xq"_a.none(), "wq"_a.none(), nb::kw_only(),
              "bias"_a = nb::none(), "out"_a = nb::none(), "out_dtype"_a = nb::none(),
+             "plan"_a = nb::none(),
              "dequantize(xq) @ dequantize(wq).T + bias, on integer dot products.\n\n"
              "`wq` is [O, H], and may be packed. The result has the type `out_dtype` (default: "
              "that of `out`, else float32).");

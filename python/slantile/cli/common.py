@@ -5,10 +5,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from slantile._formats import FORMATS, weight_format
+
 _SHORT_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
 DTYPES = tuple(_SHORT_DTYPES.values())
 LAYOUTS = ("row", "col", "nz", "nz_transposed", "strided")
-OPERATORS = ("matmul", "masked_bmm", "grouped_matmul")
+OPERATORS = ("matmul", "masked_bmm", "grouped_matmul", "quant_matmul")
 
 
 def size(text: str) -> int:
@@ -46,20 +48,38 @@ def add_problem_options(
     )
     parser.add_argument("--op", choices=operators, help="default: matmul")
     parser.add_argument("--batch", type=size, help="how many such products (default: 1)")
+    parser.add_argument(
+        "--a-format", choices=FORMATS, help="for quant_matmul: of the activations (default: int8)"
+    )
+    parser.add_argument(
+        "--b-format",
+        choices=FORMATS,
+        help="for quant_matmul: of the weights (default: one that suits the activations)",
+    )
 
 
-PROBLEM_DEFAULTS = {
-    "dtype": "bfloat16",
-    "b_dtype": None,
-    "a_layout": "row",
-    "b_layout": "row",
-    "op": "matmul",
-    "batch": 1,
-}
+FLOAT_OPTIONS = ("dtype", "b_dtype", "a_layout")
+QUANT_OPTIONS = ("a_format", "b_format")
+PROBLEM_OPTIONS = (*FLOAT_OPTIONS, *QUANT_OPTIONS, "b_layout", "op", "batch")
 
 
 def given_problem_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in PROBLEM_DEFAULTS if (value := getattr(args, name)) is not None}
+    return {name: value for name in PROBLEM_OPTIONS if (value := getattr(args, name)) is not None}
+
+
+def complete_problem(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords for `slantile.plan`: these fields, and defaults for the others that apply."""
+    op = fields.get("op", "matmul")
+    for name in FLOAT_OPTIONS if op == "quant_matmul" else QUANT_OPTIONS:
+        if name in fields:
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to --op {op}")
+    defaults: dict[str, Any]
+    if op == "quant_matmul":
+        a_format = fields.get("a_format", "int8")
+        defaults = {"a_format": a_format, "b_format": weight_format(a_format), "b_layout": "col"}
+    else:
+        defaults = {"dtype": "bfloat16", "b_dtype": None, "a_layout": "row", "b_layout": "row"}
+    return {name: fields[name] for name in "mkn"} | defaults | {"op": op, "batch": 1, **fields}
 
 
 def print_json(value: object) -> None:

@@ -12,7 +12,18 @@ _STRATEGIES = {
     "resident": "a token and both factors fit in cache together",
     "split": "strips of columns go through both products one after another",
 }
-_NOT_TAKEN = ("k", "dtype", "b_dtype", "a_layout", "b_layout", "batch", "order", "group", "draw")
+_NOT_TAKEN = (
+    "k",
+    "dtype",
+    "b_dtype",
+    "a_layout",
+    "b_layout",
+    "batch",
+    *common.QUANT_OPTIONS,
+    "order",
+    "group",
+    "draw",
+)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,11 +1,13 @@
 """The linear layers of a language model, worked out from its Hugging Face config.json."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from slantile._files import read_json_object
+from slantile._formats import FORMATS
 from slantile.cli import common
 
 _FUSED_QKV = ("phi3", "gpt_neox")
@@ -20,6 +22,11 @@ class Layer:
     b_layout: str = "col"  # nn.Linear stores its weight [N, K]
     experts: int = 0
     experts_per_token: int = 0
+
+    @property
+    def is_quantizable(self) -> bool:
+        """Whether the layer runs on `quant_matmul` in a quantised model."""
+        return not self.experts and self.name not in ("lm_head", "router", "shared_gate")
 
 
 class Config:
@@ -37,6 +44,17 @@ class Config:
         """The type that the weights were saved in, if slantile multiplies it."""
         name = self._fields.get("dtype") or self._fields.get("torch_dtype")
         return str(name) if name in common.DTYPES else None
+
+    @functools.cached_property
+    def activation_format(self) -> str | None:
+        """The format of the activations, if this is a folder that `slantile quantize` wrote."""
+        path = self._path.with_name("slantile.json")
+        if not path.is_file():
+            return None
+        match read_json_object(path):
+            case {"groups": [{"activations": str(name)}, *_]} if name in FORMATS:
+                return name
+        raise ValueError(f"{path} names no format of activations that this version knows")
 
     @property
     def has_dense_layers(self) -> bool:

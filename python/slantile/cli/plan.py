@@ -9,8 +9,8 @@ import slantile as st
 from slantile.cli import common, flat_plan
 
 _KERNELS = {
-    "tiled": "widens blocks of both operands to float32, then runs the register-tiled microkernel",
-    "stream": "reads b once, in place, since too few rows share it to repay packing",
+    "tiled": "packs blocks of both operands, then runs the register-tiled microkernel (GEMM)",
+    "stream": "reads b once, in place, since too few rows share it to repay packing (GEMV)",
 }
 _ORDERS = {
     "row": "row by row",
@@ -34,14 +34,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_json(parser)
 
 
+def _operands(problem: dict[str, Any]) -> str:
+    if problem["op"] == "quant_matmul":
+        layout = "packed" if problem["b_layout"] == "nz" else "plain"
+        return f"a {problem['a_format']}, b {problem['b_format']} {layout}"
+    return (
+        f"a {problem['dtype']} {problem['a_layout']}, "
+        f"b {problem['b_dtype'] or problem['dtype']} {problem['b_layout']}"
+    )
+
+
 def _explain(problem: dict[str, Any], plan: st.Plan, grid: tuple[int, int]) -> dict[str, str]:
     info = st.info()
     flop = 2 * problem["batch"] * problem["m"] * problem["k"] * problem["n"]
     fields = {
         "problem": "{op}, {batch} x [{m}, {k}] @ [{k}, {n}], ".format(**problem)
         + f"{flop / 1e9:.4g} GFLOP",
-        "operands": f"a {problem['dtype']} {problem['a_layout']}, "
-        f"b {problem['b_dtype'] or problem['dtype']} {problem['b_layout']}",
+        "operands": _operands(problem),
         "machine": f"{info['isa']}, {common.format_caches(info)}",
         "source": "measured by tuning"
         if plan.tuned
@@ -69,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
     if args.k is None:
         raise ValueError("a product needs --k")
     sizes = {"m": args.m, "k": args.k, "n": args.n}
-    problem: dict[str, Any] = sizes | common.PROBLEM_DEFAULTS | common.given_problem_options(args)
+    problem = common.complete_problem(sizes | common.given_problem_options(args))
     chosen = st.plan(**problem)
     plan = dataclasses.replace(
         chosen, order=args.order or chosen.order, group=args.group or chosen.group

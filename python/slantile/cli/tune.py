@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,11 @@ class _Job:
     def label(self) -> str:
         batch = "{batch} of " if self.problem["batch"] > 1 else ""
         return (batch + "{m}x{k}x{n}").format(**self.problem)
+
+    @property
+    def types(self) -> str:
+        quantized = self.problem["op"] == "quant_matmul"
+        return ("{a_format},{b_format}" if quantized else "{dtype}").format(**self.problem)
 
 
 @dataclasses.dataclass
@@ -73,26 +78,46 @@ def _layer_problem(layer: model_config.Layer, tokens: int) -> _Problem:
     return problem | {"op": "grouped_matmul", "batch": active, "m": -(-rows // active)}
 
 
+def _model_problems(
+    config: model_config.Config, tokens: Sequence[int], given: _Problem
+) -> Iterator[tuple[_Problem, str | None]]:
+    """A problem for each layer and number of tokens, with the layer's name.
+
+    In a quantised model the weights are packed, and the layers that stay in 16 bits are tuned too.
+    """
+    quant = {"op": "quant_matmul", "b_layout": "nz"}
+    if config.activation_format:
+        quant["a_format"] = config.activation_format
+    default_op = "quant_matmul" if config.activation_format else None
+    quantized = given.get("op", default_op) == "quant_matmul"
+    for_quant = {key: value for key, value in given.items() if key not in common.FLOAT_OPTIONS}
+    if quantized:
+        given = {k: value for k, value in given.items() if k not in ("op", *common.QUANT_OPTIONS)}
+    saved_dtype = {"dtype": config.dtype} if config.dtype else {}
+    for layer in model_config.linear_layers(config):
+        for m in tokens:
+            if quantized and layer.is_quantizable:
+                yield _layer_problem(layer, m) | quant | for_quant, layer.name
+            else:
+                yield saved_dtype | _layer_problem(layer, m) | given, layer.name
+
+
 def _list_jobs(args: argparse.Namespace) -> list[_Job]:
     if (args.k is None) != (args.n is None):
         raise ValueError("--k and --n go together")
     if args.shape and args.m:
         raise ValueError("--m goes with --config or --k; --shape has its own M")
     tokens = args.m or _DEFAULT_TOKENS
-    defaults: _Problem = dict(common.PROBLEM_DEFAULTS)
-    wanted: list[tuple[_Problem, str | None]]
+    given = common.given_problem_options(args)
     if args.config is not None:
-        config = model_config.Config(args.config)
-        defaults["dtype"] = config.dtype or defaults["dtype"]
-        layers = model_config.linear_layers(config)
-        wanted = [(_layer_problem(layer, m), layer.name) for layer in layers for m in tokens]
+        wanted = list(_model_problems(model_config.Config(args.config), tokens, given))
     else:
         shapes = args.shape or [{"m": m, "k": args.k, "n": args.n} for m in tokens]
-        wanted = [(shape, None) for shape in shapes]
+        wanted = [(shape | given, None) for shape in shapes]
 
     jobs: dict[frozenset[Any], _Job] = {}
     for fields, name in wanted:
-        problem = defaults | fields | common.given_problem_options(args)
+        problem = common.complete_problem(fields)
         st.plan(**problem)  # refuses a bad problem before any time is spent on the others
         job = jobs.setdefault(frozenset(problem.items()), _Job(problem))
         if name is not None and name not in job.layers:
@@ -172,7 +197,7 @@ def run(args: argparse.Namespace) -> int:
         common.print_json([dataclasses.asdict(job) for job in jobs])
     elif args.dry_run:
         for job in jobs:
-            print(job.label, job.problem["dtype"], job.problem["b_layout"], *job.layers)
+            print(job.label, job.types, job.problem["b_layout"], *job.layers)
     elif args.json:
         common.print_json([dataclasses.asdict(result) for result in _tune_all(jobs)])
     else:

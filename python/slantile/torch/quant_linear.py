@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
 from slantile import _core
+from slantile._formats import format_named, weight_format
 from slantile._quant import PackedQuantized, Quantized
 from slantile.torch import layers, quant_ops
 
@@ -129,12 +130,14 @@ class FlatQuantLinear(nn.Module):
         p1 = p1.detach().to(weight.dtype)
         p2 = None if p2 is None or p2.shape == (0, 0) else p2.detach().to(weight.dtype)
         _core.flat_quant(weight[:0], p1, p2, format=format, clip_ratio=clip_ratio, dst_max=dst_max)
-        if not 0 < weight_clip_ratio <= 1 or (format == "mxfp4" and weight_clip_ratio != 1):
+        if not 0 < weight_clip_ratio <= 1 or (
+            format_named(format).group and weight_clip_ratio != 1
+        ):
             raise ValueError(
                 f"weight_clip_ratio is {weight_clip_ratio}; expected more than 0 and at most 1, "
-                "and 1 with mxfp4"
+                "and 1 with group scales such as mxfp4's"
             )
-        folded = _fold(weight, p1, p2, quant_ops.weight_format(format), weight_clip_ratio, dst_max)
+        folded = _fold(weight, p1, p2, weight_format(format), weight_clip_ratio, dst_max)
         return cls(
             folded, p1, p2, linear.bias, format=format, clip_ratio=clip_ratio, dst_max=dst_max
         )
@@ -144,7 +147,7 @@ class FlatQuantLinear(nn.Module):
         return PackedQuantized(
             self.weight_codes,
             self.weight_scales,
-            quant_ops.weight_format(self.format),
+            weight_format(self.format),
             (self.out_features, self.in_features),
         )
 

@@ -9,23 +9,17 @@ import torch
 from torch import Tensor
 
 from slantile import _core
+from slantile._formats import format_named, weight_format
 from slantile._quant import PackedQuantized, Quantized
 from slantile.torch.registry import operator
 
 
 def _empty_fields(like: Tensor, format: str, rows: int, cols: int) -> tuple[Tensor, Tensor]:
-    if format == "int8":
-        codes = like.new_empty((rows, cols), dtype=torch.int8)
-    else:
-        codes = like.new_empty((rows, (cols + 1) // 2), dtype=torch.uint8)
-    if format == "mxfp4":
-        return codes, like.new_empty((rows, (cols + 31) // 32), dtype=torch.uint8)
-    return codes, like.new_empty((rows,), dtype=torch.float32)
-
-
-def weight_format(format: str) -> str:
-    """The format of the weights that multiply with activations in `format`."""
-    return "int4" if format == "int8" else format
+    traits = format_named(format)
+    return (
+        like.new_empty(traits.code_shape(rows, cols), dtype=getattr(torch, traits.code_dtype)),
+        like.new_empty(traits.scale_shape(rows, cols), dtype=getattr(torch, traits.scale_dtype)),
+    )
 
 
 @operator

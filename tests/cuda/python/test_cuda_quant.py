@@ -105,6 +105,17 @@ def test_quant_matmul(format, shape):
         assert_same(st.quant_matmul(x, w, bias=bias, out_dtype="bfloat16"), expected)
 
 
+def test_quant_matmul_takes_the_plans_of_the_device():
+    x, w = st.quantize(normal(5, 72), "int8"), st.quantize(normal(19, 72))
+    problem = {"op": "quant_matmul", "m": 5, "k": 72, "n": 19}
+    plans = st.candidates(**problem, device="cuda")
+    assert [plan.kernel for plan in plans] == ["stream", "tiled"]
+    for plan in plans:
+        assert_same(st.quant_matmul(x, w, plan=plan), st.quant_matmul(x, w))
+    with pytest.raises(ValueError, match="expected stream 16x32 or tiled 128x128"):
+        st.quant_matmul(x, w, plan=st.plan(**problem))
+
+
 def test_mxfp4_keeps_every_code_at_both_ends_of_its_range():
     codes = torch.arange(256, device=DEVICE).to(torch.uint8).view(16, 16)
     ones = st.quantize(torch.eye(32, device=codes.device), "mxfp4")
