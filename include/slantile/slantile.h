@@ -298,6 +298,30 @@ slantile_status slantile_packed_quant_matmul_with_plan(
     const slantile_stream* stream, slantile_quantized x, slantile_packed_quantized w,
     slantile_matrix out, const slantile_vector* bias, const slantile_plan* plan);
 
+/* ---- Attention, on the CPU */
+
+/* An array [batch, heads] of matrices like `first`. */
+typedef struct {
+  slantile_matrix first;
+  int64_t batch;
+  int64_t batch_stride;
+  int64_t heads;
+  int64_t head_stride;
+} slantile_heads;
+
+/* All zeros gives the defaults. At most one of the masks is given. */
+typedef struct {
+  const slantile_matrix* key_mask; /* [B, Tk] */
+  const slantile_heads* mask;      /* broadcasts to [B, Hq] matrices [Tq, Tk] */
+  int causal;
+  int64_t window;     /* 0: none */
+  const float* scale; /* NULL: 1 / sqrt(D) */
+  float softcap;      /* 0: none */
+} slantile_attention_options;
+
+slantile_status slantile_attention(slantile_heads q, slantile_heads k, slantile_heads v,
+                                   slantile_heads out, const slantile_attention_options* options);
+
 /* ---- Row-wise operators, on the CPU. `out` may be the very same view as `x` or `up`. */
 
 slantile_status slantile_rms_norm(slantile_matrix x, slantile_matrix out,

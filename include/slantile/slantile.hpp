@@ -1,6 +1,7 @@
 // The whole C++ API.
 #pragma once
 
+#include "slantile/attention.hpp"
 #include "slantile/ceiling.hpp"
 #include "slantile/cuda.hpp"
 #include "slantile/dist.hpp"

@@ -64,6 +64,7 @@ NB_MODULE(_core, module) {
   bind_blocked(module);
   bind_ceiling(module);
   bind_dist(module);
+  bind_attention(module);
   bind_masked(module);
   bind_matmul(module);
   bind_plan(module);

@@ -13,6 +13,7 @@ namespace slantile::python {
 
 namespace nb = nanobind;
 
+void bind_attention(nb::module_& module);
 void bind_blocked(nb::module_& module);
 void bind_ceiling(nb::module_& module);
 void bind_dist(nb::module_& module);

@@ -1,5 +1,6 @@
-target_sources(slantile PRIVATE arguments.cpp dist.cpp plans.cpp products.cpp quant.cpp rowwise.cpp
-               status.cpp views.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/blas.cpp$")
+target_sources(slantile PRIVATE ${sources})
 
 # Both shared libraries are linked from the static one's objects.
 add_library(slantile_shared SHARED $<TARGET_OBJECTS:slantile>)

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "base/buffer.hpp"
+#include "base/math.hpp"
 
 namespace slantile::cpu {
 
@@ -20,6 +21,26 @@ class Scratch {
   int64_t stride_;
 };
 
+/// Cuts a worker's scratch into uninitialised arrays, each aligned to a cache line. Without memory
+/// it only counts, so the code that lays scratch out can also measure it.
+class Carver {
+ public:
+  explicit Carver(std::byte* memory = nullptr) : memory_(memory) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    std::byte* start = memory_ != nullptr ? memory_ + bytes_ : nullptr;
+    bytes_ += round_up(count * int64_t{sizeof(T)}, kCacheLine);
+    return reinterpret_cast<T*>(start);
+  }
+
+  [[nodiscard]] int64_t bytes() const { return bytes_; }
+
+ private:
+  std::byte* memory_;
+  int64_t bytes_ = 0;
+};
+
 /// Working memory that grows to the largest call and is kept for the next, so that a repeated call
 /// allocates nothing. An arena serves one call at a time.
 class Arena {
@@ -27,6 +48,8 @@ class Arena {
   /// Ends the life of the last Scratch. Operators call this before they write any output, so that
   /// a lack of memory leaves nothing half written.
   Scratch take(int64_t workers, int64_t bytes_each);
+
+  [[nodiscard]] int64_t bytes() const { return bytes_; }
 
  private:
   Buffer buffer_;

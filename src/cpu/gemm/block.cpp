@@ -4,7 +4,6 @@
 #include <array>
 
 #include "format/floats.hpp"
-#include "runtime/float_mode.hpp"
 
 namespace slantile::cpu {
 namespace {
@@ -76,18 +75,6 @@ void BlockGemm::pad_b(int64_t rows, int64_t cols, const Panels& to) const {
 bool BlockGemm::can_gemv(const ConstMatrix& b) {
   if (b.col_stride == size_of(b.dtype)) return b.blocked != Blocked::rows;
   return b.row_stride == size_of(b.dtype) && b.blocked == Blocked::none;
-}
-
-/// Runs `body`, flushing denormals if the type demands it. Returns whether its results stand.
-template <class Body>
-bool BlockGemm::in_float_mode(const Body& body) const {
-  if (flushing_ == nullptr) {
-    body();
-    return true;
-  }
-  const FlushDenormals mode;
-  body();
-  return FlushDenormals::same_as_x86();
 }
 
 /// Runs `body(kernels)`, which only overwrites its output, and so can simply run again.

@@ -6,6 +6,7 @@
 #include "base/math.hpp"
 #include "cpu/dispatch.hpp"
 #include "cpu/gemm/kernels.hpp"
+#include "runtime/float_mode.hpp"
 
 namespace slantile::cpu {
 
@@ -22,6 +23,12 @@ class BlockGemm {
   BlockGemm(const Isa& isa, DType a_type)
       : kernels_(a_type == DType::bf16 && isa.bf16 != nullptr ? *isa.bf16 : isa.kernels->gemm),
         flushing_(a_type == DType::bf16 ? &isa.kernels->flushing : nullptr) {}
+
+  /// The same, but never on AMX, whose order of summation depends on where a term lies in K.
+  static BlockGemm in_fma_order(Isa isa, DType a_type) {
+    if (isa.bf16 != nullptr && isa.bf16->k_step > 2) isa.bf16 = nullptr;
+    return {isa, a_type};
+  }
 
   [[nodiscard]] const GemmKernels& kernels() const { return kernels_; }
 
@@ -61,11 +68,22 @@ class BlockGemm {
   /// Returns false where `multiply` would.
   [[nodiscard]] bool gemv(const GemvArgs& args) const;
 
+  /// Runs `body`, which calls f32 kernels, with denormals flushed if `a` is bf16. Returns false
+  /// where `multiply` would.
+  template <class Body>
+  [[nodiscard]] bool in_float_mode(const Body& body) const {
+    if (flushing_ == nullptr) {
+      body();
+      return true;
+    }
+    const FlushDenormals mode;
+    body();
+    return FlushDenormals::same_as_x86();
+  }
+
  private:
   void pad_b(int64_t rows, int64_t cols, const Panels& to) const;
 
-  template <class Body>
-  bool in_float_mode(const Body& body) const;
   template <class Body>
   void overwrite(const Body& body) const;
 

@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cpu/attention/kernels.hpp"
 #include "slantile/activation.hpp"
 #include "slantile/view.hpp"
 
@@ -154,6 +155,7 @@ struct KernelTable {
   /// The microkernels and `scale_row` of `gemm`, flushing denormals in software. x86 needs none.
   GemmKernels flushing;
   void (*epilogue)(const EpilogueArgs& args);
+  AttentionKernels attention;
   double (*dot)(const ConstVector& x, const ConstVector& y);
   /// The sum of kReadStreams adjacent streams of whole cache lines, read side by side. Benchmarks
   /// take the memory's rate from it.

@@ -1,6 +1,8 @@
 // Builds the table of floating-point kernels from a trait.
 #pragma once
 
+#include "cpu/attention/few_kernels.hpp"
+#include "cpu/attention/panel_kernels.hpp"
 #include "cpu/ceiling/kernel.hpp"
 #include "cpu/dot/kernel.hpp"
 #include "cpu/gemm/epilogue_kernel.hpp"
@@ -30,6 +32,8 @@ static constexpr KernelTable kernels_over() {
                .count_fmas = count_fmas<V>},
       .flushing = flushing_kernels_over<V>(),
       .epilogue = epilogue<V>,
+      .attention = {panel_softmax<V>, panel_join<V>, panel_normalize<V>, few_products<V>,
+                    few_softmax<V>, few_values<V>, few_join<V>, few_normalize<V>},
       .dot = dot<V>,
       .sum_streams = sum_streams<V>,
   };

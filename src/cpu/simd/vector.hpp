@@ -158,7 +158,7 @@ SLANTILE_LOCAL void prefetch(const void* base, int64_t bytes) {
 template <class V, class Format>
 static typename V::Vec gather(Format format, const std::byte* from, int64_t stride, int64_t count) {
   std::byte lanes[V::kLanes * Format::kSize] = {};
-  for (int64_t lane = 0; lane < count; ++lane) {
+  for (int64_t lane = 0; lane < smaller(count, V::kLanes); ++lane) {
     __builtin_memcpy(lanes + lane * Format::kSize, from + lane * stride, Format::kSize);
   }
   return V::load(format, lanes);
@@ -169,7 +169,7 @@ static void scatter(Format format, std::byte* to, int64_t stride, int64_t count,
                     typename V::Vec values) {
   std::byte lanes[V::kLanes * Format::kSize];
   V::store(format, lanes, values);
-  for (int64_t lane = 0; lane < count; ++lane) {
+  for (int64_t lane = 0; lane < smaller(count, V::kLanes); ++lane) {
     __builtin_memcpy(to + lane * stride, lanes + lane * Format::kSize, Format::kSize);
   }
 }

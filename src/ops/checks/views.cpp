@@ -41,7 +41,6 @@ void check_batch(std::string_view name, const BasicBatch<Byte>& batch) {
   }
   if (entries > kLargestSize) fail_value(name, " has ", entries, " entries; expected at most 2^48");
   check_reach(name, bytes);
-  check_operand_type(name, batch.first().dtype);
 
   const int64_t distinct = batch.is_strided() ? smaller(batch.size(), 1) : batch.size();
   for (int64_t index = 0; index < distinct; ++index) {
@@ -93,8 +92,17 @@ void check_view(std::string_view name, const ConstMatrix& view) {
 
 void check_view(std::string_view name, const ConstVector& view) { check_view(name, as_row(view)); }
 
-void check_input(std::string_view name, const ConstBatch& batch) { check_batch(name, batch); }
-void check_output(std::string_view name, const Batch& batch) { check_batch(name, batch); }
+void check_views(std::string_view name, const ConstBatch& batch) { check_batch(name, batch); }
+
+void check_input(std::string_view name, const ConstBatch& batch) {
+  check_operand_type(name, batch.first().dtype);
+  check_batch(name, batch);
+}
+
+void check_output(std::string_view name, const Batch& batch) {
+  check_operand_type(name, batch.first().dtype);
+  check_batch(name, batch);
+}
 
 void check_product_shapes(const ConstMatrix& a, const ConstMatrix& b, const ConstMatrix& out,
                           int64_t entry) {

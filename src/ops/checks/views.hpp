@@ -23,6 +23,9 @@ void check_type_pair(DType a, DType b);
 void check_view(std::string_view name, const ConstMatrix& view);
 void check_view(std::string_view name, const ConstVector& view);
 
+/// Checks each view of a batch, of any element type.
+void check_views(std::string_view name, const ConstBatch& batch);
+
 /// Checks each view of a batch, and that all have one operand type. An output may not be blocked.
 void check_input(std::string_view name, const ConstBatch& batch);
 void check_output(std::string_view name, const Batch& batch);

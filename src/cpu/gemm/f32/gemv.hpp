@@ -7,12 +7,12 @@
 
 namespace slantile::cpu {
 
-template <class V, int kRows>
+template <class V, int kRows, int64_t kRowStride = kPackedRow>
 SLANTILE_LOCAL void accumulate_column(const float* a, typename V::Vec b,
                                       typename V::Vec (&acc)[kRows]) {
   SLANTILE_UNROLL
   for (int64_t row = 0; row < kRows; ++row) {
-    acc[row] = V::accumulate(acc[row], V::broadcast(a[row * kPackedRow]), b);
+    acc[row] = V::accumulate(acc[row], V::broadcast(a[row * kRowStride]), b);
   }
 }
 
