@@ -15,12 +15,29 @@ from slantile import models  # noqa: E402
 TEXT = "".join(f"Line {n} says that {n} times {n % 7} is {n * (n % 7)}, café.\n" for n in range(90))
 TOKENS = torch.randint(256, (3, 24), generator=torch.Generator().manual_seed(0))
 SHORT = {"samples": 8, "length": 32, "steps": 2}
+MIXTURES = {
+    "granitemoe": {"num_local_experts": 5},
+    "mixtral": {"num_local_experts": 5},
+    "qwen3_moe": {"num_experts": 5, "moe_intermediate_size": 35},
+}
+MULTIPLIERS = {"embedding_multiplier": 1.5, "attention_multiplier": 0.2}
+MULTIPLIERS |= {"residual_multiplier": 0.7, "logits_scaling": 3.0}
+
+
+def skip_unless_supported(kind):
+    if kind in MIXTURES and int(transformers.__version__.partition(".")[0]) < 5:
+        pytest.skip("a mixture of experts needs transformers 5")
 
 
 def build(kind="llama", **fields):
     """Its norms have outliers, as trained models do. Sizes are odd, and no multiples of 32."""
     sizes = {"hidden_size": 48, "intermediate_size": 75, "num_hidden_layers": 2, "vocab_size": 260}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128}
+    skip_unless_supported(kind)
+    if kind in MIXTURES:
+        sizes |= MIXTURES[kind] | {"num_experts_per_tok": 3}
+    if kind.startswith("granite"):
+        sizes |= MULTIPLIERS
     config = transformers.AutoConfig.for_model(kind, **sizes | {"head_dim": 12} | fields)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)

@@ -1,7 +1,4 @@
-"""The architectures that can be quantised, and how their configs are read.
-
-A site is an input that some linear layers of a block share. It is transformed and quantised once.
-"""
+"""The transformers model of a folder, without weights."""
 
 import json
 import tempfile
@@ -11,34 +8,29 @@ from typing import Any
 import torch
 import transformers
 
-from slantile._files import read_json_object
+from slantile._architectures import (
+    ATTENTION,
+    ATTENTION_LAYERS,
+    MLP,
+    MLP_LAYERS,
+    describe,
+    read_fields,
+)
 from slantile._quant import flat_factors
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
-# The linear layers of a block, by the input that they share.
-SITES = (
-    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    ("self_attn.o_proj",),
-    ("mlp.gate_proj", "mlp.up_proj"),
-    ("mlp.down_proj",),
+# The linear layers of a dense block, by the input that they share.
+SITES = tuple(
+    tuple(f"{module}.{name}" for name in part)
+    for module, names in ((ATTENTION, ATTENTION_LAYERS), (MLP, MLP_LAYERS))
+    for part in (names[:-1], names[-1:])
 )
 QKV, OUT, GATE_UP, DOWN = range(len(SITES))
 
 
 def block_prefix(index: int) -> str:
     return f"model.layers.{index}."
-
-
-def read_fields(path: Path) -> dict[str, Any]:
-    """The contents of a config.json, if its architecture is supported."""
-    fields = read_json_object(path)
-    if (kind := fields.get("model_type")) not in MODEL_TYPES:
-        raise ValueError(
-            f"{path}: the architecture {kind!r} is not supported; expected a model_type of "
-            f"{', '.join(MODEL_TYPES)}"
-        )
-    return fields
 
 
 def with_rope_scaling(fields: dict[str, Any]) -> dict[str, Any]:
@@ -85,6 +77,12 @@ def skeleton(folder: Path, stored_blocks: int) -> Any:
         model.model.rotary_emb = type(model.model.rotary_emb)(config=model.config)
     except Exception as error:  # transformers rejects a bad field with many kinds of exception.
         raise ValueError(f"{path} does not describe a model: {error!r}") from None
+    shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
+    if shapes != describe(fields, path).parameters():
+        raise ValueError(
+            f"transformers {transformers.__version__} gives {fields['model_type']} other "
+            "parameters than slantile knows; a mixture of experts needs a recent transformers 5"
+        )
     return model.eval().requires_grad_(False)
 
 

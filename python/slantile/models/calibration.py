@@ -73,6 +73,8 @@ class _Run:
             raise ValueError(f"{folder} is quantised already; expected the original model")
         self.source = loading.open_reader(folder)
         self.model = architecture.skeleton(folder, self.source.tensors.blocks())
+        if (kind := self.source.description.model_type) not in architecture.MODEL_TYPES:
+            raise ValueError(f"{folder}: calibration of the architecture {kind!r} is not supported")
         self.sizes = architecture.factor_sizes(self.model)
         self.support_files = storage.support_files(folder)
         self.tokenizer = storage.load_tokenizer(folder)

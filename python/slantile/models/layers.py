@@ -37,6 +37,32 @@ class QuantizedLayer:
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class QuantizedExperts:
+    """One projection of all the experts of a block. They share the transform and the format."""
+
+    weights: tuple[Quantized, ...]
+    p1: Tensor
+    p2: Tensor
+    format: str
+    clip_ratio: float = 1.0
+    dst_max: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class QuantizedTable:
+    """An embedding. A row w of `weight`, seen as a matrix, stands for (p1.T @ w @ p2.T) * scale.
+
+    That undoes what `Transform(scale, p1, p2).of_weights` does. A tied table has the head's
+    transform, and its `weight` is the same object as the head's.
+    """
+
+    weight: Quantized
+    p1: Tensor
+    p2: Tensor
+    scale: Tensor
+
+
 class SimulatedLinear(nn.Module):
     """A layer with fake quantisation: torch rounds the tokens, and the product is in float32."""
 

@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 import slantile as st
+from slantile._architectures import read_fields
 from slantile._files import read_json_object
 from slantile.models import architecture, ascend, checkpoint, reader, storage
 from slantile.models.layers import NarrowEmbedding, NarrowLinear, SimulatedLinear
@@ -42,7 +43,7 @@ def open_reader(folder: Path) -> reader.Reader:
         return checkpoint.CheckpointReader(folder, manifest, folder / checkpoint.MANIFEST)
     if (folder / "outer.safetensors").exists():
         raise ValueError(f"{folder} has no {checkpoint.MANIFEST}: it is unfinished, or cut short")
-    fields = architecture.read_fields(folder / "config.json")
+    fields = read_fields(folder / "config.json")
     if (folder / ascend.DESCRIPTION).exists():
         return ascend.AscendReader(folder)
     if fields.get("quantization_config"):

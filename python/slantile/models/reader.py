@@ -1,5 +1,6 @@
 """The base class of the checkpoint readers, which by itself reads an unquantised model."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from slantile._architectures import Model, read_model
 from slantile._quant import Quantized
 from slantile.models import rounding, storage
-from slantile.models.layers import QuantizedLayer
+from slantile.models.layers import QuantizedExperts, QuantizedLayer
 
 # A group is the layers that share an input and a transform, by their names in the model.
 Group = dict[str, QuantizedLayer]
+# A site of experts has one entry, under the name of its `Layer` in the description.
+ExpertGroup = dict[str, QuantizedExperts]
 
 
 class Reader:
@@ -20,13 +24,19 @@ class Reader:
         self.folder = folder
         self.tensors = storage.Tensors(folder, files)
 
+    @functools.cached_property
+    def description(self) -> Model:
+        return read_model(self.folder)
+
     def groups(self, model: Any) -> Iterator[Group]:
         """The quantised layers. `model`, which has no weights yet, gives their shapes."""
         return iter(())
 
     def parameter(self, name: str, shape: Sequence[int]) -> Tensor:
-        """A parameter that is not quantised."""
-        return self.tensors.get(name, shape)
+        """A parameter that is not quantised, by its name in `description`, however it is stored."""
+        stored = self.description.stored_as(name, tuple(shape), self.tensors)
+        parts = [self.tensors.get(*part) for part in stored.items()]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(*shape)
 
     def linear(self, model: Any, name: str) -> nn.Linear:
         try:

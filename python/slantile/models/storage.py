@@ -13,8 +13,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from slantile._architectures import read_fields
 from slantile._files import open_safetensors, read_json_object
-from slantile.models import architecture
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 # What a folder needs besides its tensors. None of these holds Python code.
@@ -58,7 +58,7 @@ def _download(name: str, revision: str | None) -> Path:
     try:
         # The config comes first, so that no weights are fetched for a model that is refused.
         config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
-        architecture.read_fields(Path(config))
+        read_fields(Path(config))
         patterns = [*_SUPPORT_PATTERNS, *_TENSOR_FILES]
         return Path(
             huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns)
