@@ -18,6 +18,7 @@ from slantile.bench.timer import Timer
 SUITES = {
     "matmul": "language-model shapes, beside torch, oneDNN, MKL and NumPy",
     "masked": "masked_bmm and grouped_matmul, by BxMxKxN",
+    "attention": "causal, single-query and padded attention, beside torch",
     "dot": "dot, called from Python",
     "flat_quant": "the transform and quantisation, by TxMxN, beside torch eager and compiled",
     "quant": "quant_matmul beside ggml, torch int4 and oneDNN int8, and the whole 4-bit layer",

@@ -5,86 +5,112 @@
 
 #include "cpu/attention/arithmetic.hpp"
 #include "cpu/gemm/f32/gemv.hpp"
+#include "cpu/gemm/f32/ukernel.hpp"
 
 namespace slantile::cpu {
 
-/// Prefetches rows line by line, at the pace of the loop that calls it.
-class RowFetcher {
- public:
-  [[gnu::always_inline]] explicit RowFetcher(const RowsAhead& ahead) : ahead_(ahead) {}
+/// Starts a line of a later row on its way from memory, and brings the same line of a row that is
+/// soon to be read from L2 to L1.
+SLANTILE_LOCAL void prefetch_row(const KeyRows& rows, const RowsAhead& ahead, int64_t row,
+                                 int64_t byte) {
+  prefetch_to_l2(ahead.address + static_cast<uintptr_t>(row * ahead.stride + byte));
+  prefetch(rows.data, (row + kKeyGroup) * rows.stride + byte);
+}
 
-  [[gnu::always_inline]] void fetch(int64_t lines) {
-    for (int64_t line = 0; line < lines; ++line) {
-      prefetch_to_l2(ahead_.address + static_cast<uintptr_t>(offset_));
-      offset_ += kCacheLine;
-      if (offset_ < ahead_.bytes) continue;
-      ahead_.address += static_cast<uintptr_t>(ahead_.stride);
-      offset_ = 0;
-    }
-  }
-
- private:
-  RowsAhead ahead_;
-  int64_t offset_ = 0;
-};
-
+/// Two vectors of keys at a time give the FMA pipes enough chains, and share each broadcast. They
+/// are transposed into L1 first, since the registers cannot hold both jobs.
 template <class V, class Format, int kRows>
 static void few_products_as(const FewQueries few, const KeyRows keys, int64_t first,
-                            const RowsAhead& ahead) {
+                            const RowsAhead ahead) {
   constexpr int64_t kRun = V::kRunBytes / Format::kSize;
-  // Two vectors of keys give the FMA pipes enough chains.
-  constexpr int kChains = 2;
-  RowFetcher fetcher(ahead);
-  for (int64_t key = 0; key < keys.count; key += int64_t{kChains} * V::kLanes) {
-    typename V::Vec acc[kChains][kRows] = {};
+  constexpr int64_t kRunsPerLine = kCacheLine / V::kRunBytes;
+  constexpr int64_t kRowsPerRun = 2 * V::kLanes / kRunsPerLine;
+  alignas(kCacheLine) float columns[kRun][2 * V::kLanes];
+  for (int64_t key = 0; key < keys.count; key += 2 * V::kLanes) {
+    typename V::Vec acc[kRows][2] = {};
     SLANTILE_NO_UNROLL
     for (int64_t at = 0; at < keys.size; at += kRun) {
-      SLANTILE_UNROLL
-      for (int64_t c = 0; c < kChains; ++c) {
-        fetcher.fetch(V::kLanes * V::kRunBytes / kCacheLine);
-        V::transpose(Format{},
-                     keys.data + ((key + c * V::kLanes) * keys.stride + at * Format::kSize),
-                     keys.stride, [&](int64_t i, typename V::Vec v) SLANTILE_INLINE_LAMBDA {
-                       accumulate_column<V, kRows, kKeyBlock>(few.q + at + i, v, acc[c]);
-                     });
+      // Each run is a part of a line, and so prefetches for a part of the rows.
+      const int64_t part = static_cast<uint64_t>(at / kRun) % kRunsPerLine;
+      _Pragma("GCC unroll 4") for (int64_t row = 0; row < kRowsPerRun; ++row) {
+        prefetch_row(keys, ahead, key + part * kRowsPerRun + row, at * Format::kSize);
+      }
+      const std::byte* from = keys.data + (key * keys.stride + at * Format::kSize);
+      SLANTILE_NO_UNROLL
+      for (int64_t lane = 0; lane < 2 * V::kLanes; lane += V::kLanes) {
+        V::transpose(Format{}, from + lane * keys.stride, keys.stride,
+                     [&](int64_t i, typename V::Vec v)
+                         SLANTILE_INLINE_LAMBDA { V::store(columns[i] + lane, v); });
+      }
+      _Pragma("GCC unroll 4") for (int64_t i = 0; i < kRun; ++i) {
+        ukernel_step<V>([&](int64_t query)
+                            SLANTILE_INLINE_LAMBDA { return few.q[query * kKeyBlock + at + i]; },
+                        columns[i], acc);
       }
     }
     SLANTILE_UNROLL
-    for (int64_t i = 0; i < int64_t{kChains} * kRows; ++i) {
-      V::store(few.weights[i % kRows] + first + key + i / kRows * V::kLanes,
-               acc[i / kRows][i % kRows]);
+    for (int64_t i = 0; i < int64_t{2} * kRows; ++i) {
+      V::store(few.weights[i / 2] + first + key + i % 2 * V::kLanes, acc[i / 2][i % 2]);
     }
   }
 }
 
-/// kVectors vectors of every value, from column `col` on. The sums of the weights come with the
-/// first columns, in pipes that the FMAs leave idle.
-template <class V, class Format, int kRows, int kVectors>
-[[gnu::noinline]] static void few_values_as(const FewQueries few, const KeyRows values, int64_t col,
-                                            RowFetcher& shared_fetcher) {
+/// Continues the chains of kVectors vectors of columns over some keys. The chains of the weights
+/// come with the first columns, in pipes that the FMAs leave idle.
+template <class V, class Format, int kRows, int kVectors, bool kFirst>
+SLANTILE_LOCAL void add_values(const FewQueries& few, const KeyRows& values, const RowsAhead& ahead,
+                               Range keys, int64_t col) {
   constexpr int64_t kBytes = int64_t{kVectors} * V::kLanes * Format::kSize;
-  RowFetcher fetcher = shared_fetcher;
-  typename V::Vec acc[kVectors][kRows] = {};
-  float weights[kRows] = {};
-  const std::byte* row = values.data + col * Format::kSize;
+  typename V::Vec acc[kVectors][kRows];
+  typename V::Vec weights[kRows];
+  const auto for_each_acc = [&](const auto& visit) SLANTILE_INLINE_LAMBDA {
+    SLANTILE_UNROLL
+    for (int64_t i = 0; i < int64_t{kVectors} * kRows; ++i) {
+      visit(acc[i / kRows][i % kRows],
+            few.sums + i % kRows * values.size + col + i / kRows * V::kLanes);
+    }
+  };
+  for_each_acc([](auto& one, const float* at) SLANTILE_INLINE_LAMBDA { one = V::load(at); });
+  SLANTILE_UNROLL
+  for (int64_t query = 0; query < kRows; ++query) weights[query] = V::broadcast(few.weight[query]);
   SLANTILE_NO_UNROLL
-  for (int64_t key = 0; key < values.count; ++key, row += values.stride) {
-    fetcher.fetch((key + 1) * kBytes / kCacheLine - key * kBytes / kCacheLine);
+  for (int64_t key = keys.begin; key < keys.end; ++key) {
+    SLANTILE_UNROLL
+    for (int64_t byte = 0; byte < kBytes; byte += kCacheLine) {
+      prefetch_row(values, ahead, key, col * Format::kSize + byte);
+    }
+    const std::byte* row = values.data + (key * values.stride + col * Format::kSize);
     SLANTILE_UNROLL
     for (int64_t v = 0; v < kVectors; ++v) {
       accumulate_column<V, kRows, kKeyBlock>(
           few.weights[0] + key, V::load(Format{}, row + v * V::kLanes * Format::kSize), acc[v]);
     }
     SLANTILE_UNROLL
-    for (int64_t query = 0; query < kRows; ++query) weights[query] += few.weights[query][key];
+    for (int64_t query = 0; kFirst && query < kRows; ++query)
+      weights[query] += V::broadcast(few.weights[query][key]);
   }
-  shared_fetcher = fetcher;
+  for_each_acc([](const auto& one, float* at) SLANTILE_INLINE_LAMBDA { V::store(at, one); });
   SLANTILE_UNROLL
-  for (int64_t query = 0; query < kRows; ++query) {
-    few.weight[query] = weights[query];
-    SLANTILE_UNROLL
-    for (int64_t v = 0; v < kVectors; ++v) {
-      V::store(few.sums + query * values.size + col + v * V::kLanes, acc[v][query]);
+  for (int64_t query = 0; kFirst && query < kRows; ++query) few.weight[query] = weights[query][0];
+}
+
+/// A few keys at a time cross all the columns, so that memory is read in order.
+template <class V, class Format, int kRows>
+static void few_values_as(const FewQueries few, const KeyRows values, const RowsAhead ahead) {
+  constexpr int kWide = V::kStridedAcc >= 16 || kRows <= 2 ? 4 : 2;
+  constexpr int64_t kWideCols = int64_t{kWide} * V::kLanes;
+  __builtin_memset(few.sums, 0, kRows * values.size * sizeof(float));
+  __builtin_memset(few.weight, 0, kRows * sizeof(float));
+  for (int64_t key = 0; key < values.count; key += kKeyGroup) {
+    const Range keys{key, smaller(key + kKeyGroup, values.count)};
+    int64_t col = values.size >= kWideCols ? kWideCols : V::kLanes;
+    col == kWideCols ? add_values<V, Format, kRows, kWide, true>(few, values, ahead, keys, 0)
+                     : add_values<V, Format, kRows, 1, true>(few, values, ahead, keys, 0);
+    for (; col + kWideCols <= values.size; col += kWideCols) {
+      add_values<V, Format, kRows, kWide, false>(few, values, ahead, keys, col);
+    }
+    for (; col < values.size; col += V::kLanes) {
+      add_values<V, Format, kRows, 1, false>(few, values, ahead, keys, col);
     }
   }
 }
@@ -107,17 +133,8 @@ static void few_products(const FewQueries& few, const KeyRows& keys, int64_t fir
 
 template <class V>
 static void few_values(const FewQueries& few, const KeyRows& values, const RowsAhead& ahead) {
-  RowFetcher fetcher(ahead);
   with_few(few, [&]<class Format>(Format /*format*/, auto rows) {
-    constexpr int kRows = decltype(rows)::value;
-    constexpr int kWide = V::kStridedAcc >= 16 || kRows <= 2 ? 4 : 2;
-    int64_t col = 0;
-    for (; col + int64_t{kWide} * V::kLanes <= values.size; col += int64_t{kWide} * V::kLanes) {
-      few_values_as<V, Format, kRows, kWide>(few, values, col, fetcher);
-    }
-    for (; col < values.size; col += V::kLanes) {
-      few_values_as<V, Format, kRows, 1>(few, values, col, fetcher);
-    }
+    few_values_as<V, Format, decltype(rows)::value>(few, values, ahead);
   });
 }
 

@@ -13,7 +13,7 @@ KeyRows rows_of(const ConstMatrix& matrix) {
 RowsAhead ahead_of(const ConstMatrix& matrix, int64_t row) {
   return {
       reinterpret_cast<uintptr_t>(matrix.data) + static_cast<uintptr_t>(row * matrix.row_stride),
-      matrix.row_stride, matrix.cols * size_of(matrix.dtype)};
+      matrix.row_stride};
 }
 
 bool is_readable_in_place(const ConstMatrix& matrix) {

@@ -83,7 +83,6 @@ struct KeyRows {
 struct RowsAhead {
   uintptr_t address;
   int64_t stride;
-  int64_t bytes;  ///< of each row; 0 for none
 };
 
 /// What the blocks so far have come to, for one query. Its sums of values are kept apart.
