@@ -22,7 +22,7 @@ class CpuBackend final : public tuning::Backend {
   [[nodiscard]] Identity identity() const override { return {isa_, threads_}; }
 
   [[nodiscard]] std::string hardware() const override {
-    const cpu::Machine& machine = cpu::machine();
+    const cpu::CpuInfo& machine = cpu::cpu_info();
     return concat(machine.name, " ", isa_->name, " caches=", machine.l1_bytes, ",",
                   machine.l2_bytes, ",", machine.l3_bytes, " threads=", threads_);
   }

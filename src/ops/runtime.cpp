@@ -9,7 +9,7 @@
 namespace slantile {
 
 Info info() {
-  const cpu::Machine& machine = cpu::machine();
+  const cpu::CpuInfo& machine = cpu::cpu_info();
   return {.version = SLANTILE_VERSION,
           .cpu = machine.name,
           .isa = std::string(cpu::active_isa().name),

@@ -40,7 +40,7 @@ Problem shortened(Problem p) {
 /// few rows finds them there too, the trials take turns with more copies than the cache holds.
 int64_t weight_copies(const Problem& p, double bytes_of_one) {
   if (p.m > 64) return 1;
-  const auto cache = static_cast<double>(std::min(cpu::machine().l3_bytes, 128 * kMiB));
+  const auto cache = static_cast<double>(std::min(cpu::cpu_info().l3_bytes, 128 * kMiB));
   return static_cast<int64_t>(std::min(2 * cache / (bytes_of_one + 1) + 1, 64.0));
 }
 

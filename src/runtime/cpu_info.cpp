@@ -57,8 +57,8 @@ std::optional<int64_t> quota_of(const std::string& folder) {
 
 }  // namespace
 
-Machine read_machine(const std::string& root) {
-  Machine found{processor_name(root), 32 << 10, 512 << 10, 8 * kMiB, 2 * kMiB};
+CpuInfo read_cpu_info(const std::string& root) {
+  CpuInfo found{processor_name(root), 32 << 10, 512 << 10, 8 * kMiB, 2 * kMiB};
   for (int index = 0; index < 8; ++index) {
     const std::string folder =
         root + "/sys/devices/system/cpu/cpu0/cache/index" + std::to_string(index);
@@ -77,8 +77,9 @@ Machine read_machine(const std::string& root) {
   return found;
 }
 
-const Machine& machine() {
-  static const Machine& found = *new Machine(read_machine());  // for calls during exit too
+const CpuInfo& cpu_info() {
+  // It is never destroyed, because a call may come while the process exits.
+  static const CpuInfo& found = *new CpuInfo(read_cpu_info());
   return found;
 }
 

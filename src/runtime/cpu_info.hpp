@@ -6,7 +6,7 @@
 
 namespace slantile::cpu {
 
-struct Machine {
+struct CpuInfo {
   std::string name;
   int64_t l1_bytes;        ///< for one hardware thread
   int64_t l2_bytes;        ///< for one hardware thread
@@ -14,10 +14,10 @@ struct Machine {
   int64_t l3_share_bytes;  ///< for one hardware thread
 };
 
-const Machine& machine();
+const CpuInfo& cpu_info();
 
-/// What the operating system does not tell gets a common value. `root` stands for "/".
-Machine read_machine(const std::string& root = "");
+/// A size that the operating system does not report gets a typical value. `root` stands for "/".
+CpuInfo read_cpu_info(const std::string& root = "");
 
 /// The tightest CPU quota of this process's cgroup and its ancestors, in whole CPUs, rounded up.
 /// `root` stands for "/".

@@ -59,7 +59,7 @@ std::vector<Step> BlockChunks::steps(std::span<const Range> pieces) const {
 }
 
 std::vector<Range> tapered_chunks(int64_t rows, int64_t chunks, int64_t ranks) {
-  // With fewer, the tail's extra products would cost more than a fast link can win back.
+  // With fewer chunks, the tail's extra products would cost more than a fast link can win back.
   constexpr int64_t kFewestToTaper = 6;
   const bool tapers = chunks >= kFewestToTaper;
   // An equal share for each rank, and if possible whole register tiles, which have up to 12 rows.

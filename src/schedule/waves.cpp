@@ -35,7 +35,8 @@ void Waves::add(int64_t entry, Range rows, int64_t b_entry, int64_t cols, int64_
 
 void Waves::flush() {
   if (segments_.empty()) return;
-  // Largest first: the small ones then fill the gaps at the end. Equals stay in memory order.
+  // The largest segments go first, so that small ones fill the gaps at the end. Segments of equal
+  // size stay in the order of memory.
   std::sort(segments_.begin(), segments_.end(), [](const Segment& x, const Segment& y) {
     return work_of(x) != work_of(y) ? work_of(x) > work_of(y) : x.runs.data() < y.runs.data();
   });

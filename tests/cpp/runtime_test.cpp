@@ -119,7 +119,7 @@ TEST(Dispatch, ACapGivesTheBestSetThatNeedsNoMore) {
   EXPECT_EQ(under("amx"), first_listed({"amx", automatic_set()}));
 }
 
-TEST(Machine, ReadsWhatAnArmSystemTells) {
+TEST(CpuInfo, ReadsWhatAnArmSystemTells) {
   const TemporaryFolder root;
   root.write("proc/cpuinfo",
              "processor\t: 0\nmodel name\t: ARMv8 Processor rev 1 (v8l)\nCPU implementer\t: 0x41\n"
@@ -133,7 +133,7 @@ TEST(Machine, ReadsWhatAnArmSystemTells) {
   // Firmware often lists a cache without its size.
   cache("0", "1\n", nullptr);
   cache("2", "2\n", "4096K\n");
-  const cpu::Machine found = cpu::read_machine(root.path());
+  const cpu::CpuInfo found = cpu::read_cpu_info(root.path());
   EXPECT_EQ(found.name, "Arm implementer 0x41 part 0xd0c");
   EXPECT_EQ(found.l1_bytes, 32 << 10);
   EXPECT_EQ(found.l2_bytes, 2 << 20);

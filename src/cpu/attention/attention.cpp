@@ -31,7 +31,7 @@ struct Tiling {
 
     // The queries and their sums take a quarter of L2. More of them would save little packing.
     const int64_t queries =
-        std::clamp(machine().l2_bytes / 16 / sizes / kPanelQueries * kPanelQueries, kPanelQueries,
+        std::clamp(cpu_info().l2_bytes / 16 / sizes / kPanelQueries * kPanelQueries, kPanelQueries,
                    kMostTileQueries);
     heads = problem.mask == MaskKind::by_head ? 1 : std::min(problem.group(), queries);
     tiles_of_heads = ceil_div(problem.group(), heads);

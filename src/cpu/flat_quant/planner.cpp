@@ -37,9 +37,9 @@ FlatPlan plan_flat(const FlatProblem& problem, const Context& context) {
     plan.strategy = *problem.strategy;
   } else if (m == 1) {
     plan.strategy = FlatStrategy::scalar;
-  } else if (parts > 1 || whole_bytes > machine().l2_bytes / 2) {
+  } else if (parts > 1 || whole_bytes > cpu_info().l2_bytes / 2) {
     plan.strategy = FlatStrategy::split;
-  } else if (problem.has_p2 && 2 * m <= kRowsPerPass && whole_bytes <= machine().l1_bytes) {
+  } else if (problem.has_p2 && 2 * m <= kRowsPerPass && whole_bytes <= cpu_info().l1_bytes) {
     plan.strategy = FlatStrategy::batched;
   }
 

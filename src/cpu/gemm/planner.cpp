@@ -114,7 +114,7 @@ class Planner {
       add_changed(&Plan::threads, ceil_div(base.threads, 2));
     }
 
-    // Orders differ only on a grid of at least one whole group.
+    // Tile orders differ only on a grid of at least one whole group.
     Plan fine = with_grid(base, std::max<int64_t>(down, 8), std::max<int64_t>(across, 8));
     for (const int64_t group : {8, 4, 6, 5, 7}) {
       fine.group = group;
@@ -157,7 +157,7 @@ class Planner {
   /// The most accumulators in a tile. They are revisited at every pass over K, and should stay in
   /// cache.
   static int64_t most_accumulators() {
-    return std::clamp(machine().l3_share_bytes + machine().l2_bytes, kMiB, 8 * kMiB) / 4;
+    return std::clamp(cpu_info().l3_share_bytes + cpu_info().l2_bytes, kMiB, 8 * kMiB) / 4;
   }
 
   [[nodiscard]] double tile_cost(int64_t rows, int64_t cols) const {
@@ -174,7 +174,8 @@ class Planner {
     return tile_cost(problem_.m, problem_.n) * static_cast<double>(problem_.batch);
   }
 
-  /// Large tiles pack less; small ones share out evenly. Takes the grid that should end soonest.
+  /// Chooses the grid that should end soonest. Large tiles pack less, and small ones balance
+  /// better.
   void choose_dense_tiles(Plan& plan) const {
     constexpr int64_t kLongestSide = 8192;
     const auto threads = static_cast<double>(plan.threads);
@@ -202,7 +203,8 @@ class Planner {
     }
   }
 
-  /// Heights are unknown, so no tile may hold more than a small part of one thread's work.
+  /// The entries' heights are unknown, so no tile may hold more than a small part of one thread's
+  /// work.
   void choose_ragged_tiles(Plan& plan) const {
     constexpr double kTilesPerThread = 4;
     const double outputs = static_cast<double>(problem_.m) * static_cast<double>(problem_.n) *
@@ -234,7 +236,8 @@ class Planner {
 
     // Packed `a` takes a third of L2: as many rows as fit, then as much depth, unless
     // that would walk across the rows of `b`.
-    const int64_t room = std::clamp<int64_t>(machine().l2_bytes / 3 / shape_.a_row_bytes, 48, 1024);
+    const int64_t room =
+        std::clamp<int64_t>(cpu_info().l2_bytes / 3 / shape_.a_row_bytes, 48, 1024);
     const int64_t blocks = ceil_div(plan.tile_m, room + room / 8);
     plan.block_m = std::min(share(plan.tile_m, blocks, shape_.mr), plan.tile_m);
     const bool by_rows = problem_.b_layout == Layout::row;
@@ -246,11 +249,11 @@ class Planner {
         by_rows ? (problem_.m <= 24 ? 128 : 64) : (plan.tile_m > 32 ? 32 : shape_.nr);
     plan.block_n = std::min(block_n, plan.tile_n);
 
-    // Tiles that run together share their operands through L3, which a square of them does best.
+    // Tiles that run at the same time share their operands through L3. A square group shares most.
     const int64_t edge_bytes = (plan.tile_m + plan.tile_n) * (plan.block_k >> shape_.k_shift) * 4;
     const auto side = std::bit_floor(static_cast<uint64_t>(std::sqrt(plan.threads)));
     plan.order = TileOrder::panel;
-    plan.group = std::clamp<int64_t>(machine().l3_bytes / edge_bytes, 2,
+    plan.group = std::clamp<int64_t>(cpu_info().l3_bytes / edge_bytes, 2,
                                      std::max<int64_t>(static_cast<int64_t>(side), 4));
     plan.scratch_bytes = GemmWorkspace(plan, shape_).bytes();
     return plan;

@@ -11,7 +11,7 @@ namespace slantile::cpu {
 
 KernelShape kernel_shape(const Isa& isa, const Problem& problem);
 
-/// Entries differ in height, and `m` is only their mean.
+/// Whether the entries differ in height, so that `m` is only their mean.
 bool is_ragged(const Problem& problem);
 
 /// Whether a product has so few columns that it runs as out^T = b^T @ a^T, with the long side

@@ -43,7 +43,7 @@ template <class T>
   T::configure(config);
 }
 
-/// Tiles of just this size touch nothing beyond an edge.
+/// Sizes the tiles to the square exactly, so that they touch no memory beyond its edges.
 template <class T>
 SLANTILE_LOCAL void configure_square(int64_t rows, int64_t cols) {
   const int64_t upper = smaller(rows, kTileSide);

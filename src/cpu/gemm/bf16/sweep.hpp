@@ -20,7 +20,7 @@ struct Patch {
 template <class V>
 SLANTILE_LOCAL typename V::Vec load_pairs(const Patch& patch, int64_t pair, int64_t v) {
   const std::byte* even = patch.data + (2 * pair * patch.row_stride + v * patch.vector_stride);
-  // Between them the two vectors reach both lines, in either layout.
+  // Each of the two vectors prefetches for one row of the pair, which covers both in any layout.
   prefetch_to_l2(reinterpret_cast<uintptr_t>(even) +
                  static_cast<uintptr_t>(v * patch.row_stride + patch.ahead));
   return V::pair(even, even + patch.row_stride);

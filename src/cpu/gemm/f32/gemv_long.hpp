@@ -70,7 +70,7 @@ template <class V, class Format, int kChains, int kRows>
 /// The first `depth` of K, which is a multiple of kFourBlocks.
 template <class V, class Format, int kRows>
 static void gemv_in_fours(const GemvArgs& args, int64_t depth) {
-  // One chain takes too few 16-bit values in the latency of an FMA.
+  // With 16-bit values and few rows, one chain would wait on the latency of its FMAs.
   constexpr int kChains = kChainWords<V> * Format::kSize == 2 * kSumBlock && kRows <= 2 ? 2 : 1;
   constexpr int64_t kCols = V::kLanes / 4;
   constexpr int64_t kFoursPerPass =

@@ -72,7 +72,7 @@ struct Neon {
   SLANTILE_LOCAL void store(Bf16 /*format*/, std::byte* to, Vec v) {
     const uint32x4_t bits = vreinterpretq_u32_f32(v);
     const uint32x4_t rounded = bits + (bits >> 16 & 1) + 0x7fff;
-    // All ones is a NaN.
+    // A NaN becomes all ones, which is still a NaN; rounding could have made it infinite.
     store_unaligned(to, vshrn_n_u32(vornq_u32(rounded, vceqq_f32(v, v)), 16));
   }
 

@@ -22,7 +22,7 @@ struct Amx {
   SLANTILE_LOCAL void load(const std::byte* from, int64_t stride) {
     asm volatile("tileloadd (%0,%1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
   }
-  /// With a hint that L1 need not keep it.
+  /// This load hints that L1 need not keep the data.
   template <int kTile>
   SLANTILE_LOCAL void load_once(const std::byte* from, int64_t stride) {
     asm volatile("tileloaddt1 (%0,%1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");

@@ -82,7 +82,7 @@ struct Avx512 {
   SLANTILE_LOCAL void store(Bf16 /*format*/, std::byte* to, Vec v) {
     const __m512i bits = _mm512_castps_si512(v);
     const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
-    // All ones is a NaN.
+    // A NaN becomes all ones, which is still a NaN; rounding could have made it infinite.
     const __m512i rounded =
         _mm512_mask_add_epi32(_mm512_set1_epi32(-1), _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q), bits,
                               _mm512_add_epi32(odd, _mm512_set1_epi32(0x7fff)));
