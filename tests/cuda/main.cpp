@@ -19,8 +19,8 @@ constexpr const char* kFilter =
     // The CPU's own plans, threads, floating-point mode and BLAS interface.
     "-Arguments.Plans:SameBits.AnyThreadCount:FlatQuant.ThreadsShareAToken:Numerics.*Mode*:Dot."
     "RefusesBadVectors:"
-    // The orders of the CPU's families.
-    "SameBits.EachFamily*:"
+    // The orders of the CPU's families, and its flushing of bf16 denormals.
+    "SameBits.EachFamily*:SameBits.Bf16Sums*:SameBits.Bf16Underflows*:"
     // The sign of a sum that underflows, which the zeros that pad K do not keep.
     "Numerics.SumsThatUnderflowKeepTheirSign:"
     // Lengths that are clamped here.
@@ -62,6 +62,7 @@ int main(int argc, char** argv) {
   setenv("SLANTILE_CACHE_DIR", cache.path().c_str(), 1);
   setenv("SLANTILE_TEST_ISAS", "portable", 1);  // each case once
   unsetenv("SLANTILE_AUTOTUNE");
+  rig::bf16_flushes = false;
   rig::on_stream = capture_and_replay;
   std::cout << "Scale " << rig::scale() << ", on the CUDA emulator\n";
   testing::UnitTest::GetInstance()->listeners().Append(new FreshSettings);

@@ -59,7 +59,7 @@ float amx_sum(const float* x, const float* y, int64_t count) {
 }
 
 auto summation_of(DType a_type) -> decltype(&amx_sum) {
-  if (a_type != DType::bf16) return ordered_sum<false>;
+  if (a_type != DType::bf16 || !bf16_flushes) return ordered_sum<false>;
   return family_of(info().isa) == Family::amx ? amx_sum : ordered_sum<true>;
 }
 

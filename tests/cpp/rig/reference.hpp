@@ -16,6 +16,9 @@ struct Epilogue {
   DType a_type = DType::bf16;  ///< bf16 flushes denormals, and AMX has its own order for it
 };
 
+/// Whether bf16 products flush denormals, as on every CPU. The CUDA back end keeps them.
+inline bool bf16_flushes = true;
+
 /// The promised bits of alpha * (a @ b) + bias + beta * out, in the family that is in use.
 Values model_matmul(const Values& a, const Values& b, const Epilogue& epilogue = {});
 
