@@ -32,3 +32,16 @@ def test_language_model_is_as_accurate_as_stock_bfloat16():
     report = json.loads(run_python(EXAMPLES / "language_model.py", *options))
     assert "Paris" in report["text"]
     assert report["logit_rms_error"]["slantile"] < 1.25 * report["logit_rms_error"]["stock"]
+
+
+@pytest.mark.model
+@needs_transformers
+def test_stable_embeddings():
+    assert "slantile: 4 of 4 identical" in run_python(EXAMPLES / "stable_embeddings.py")
+
+
+@pytest.mark.model
+@needs_transformers
+def test_rollout_scores():
+    output = run_python(EXAMPLES / "rollout_scores.py")
+    assert "slantile: log-probabilities differ by up to 0.0" in output.splitlines()

@@ -13,6 +13,7 @@ from slantile._architectures import read_fields
 from slantile._files import read_json_object
 from slantile.models import architecture, ascend, checkpoint, reader, storage
 from slantile.models.layers import NarrowEmbedding, NarrowLinear, SimulatedLinear
+from slantile.torch.layers import take_over_transformers
 from slantile.torch.quant_linear import SharedInput
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -130,4 +131,5 @@ def load(
     source.tensors.expect_all_read()
     if (path := folder / "generation_config.json").exists():
         result.generation_config = transformers.GenerationConfig.from_dict(read_json_object(path))
+    take_over_transformers(result)
     return result.to(target).eval()

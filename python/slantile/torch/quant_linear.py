@@ -11,7 +11,7 @@ from torch.nn.modules import module as torch_module
 from slantile import _core
 from slantile._formats import format_named, weight_format
 from slantile._quant import PackedQuantized, Quantized
-from slantile.torch import layers, quant_ops
+from slantile.torch import dispatch, quant_ops
 
 # Weights are converted to float32 this many values at a time.
 _VALUES_PER_STEP = 1 << 22
@@ -25,7 +25,7 @@ def _is_transformed() -> bool:
 
 
 def _needs_operators() -> bool:
-    return torch.compiler.is_compiling() or layers.is_observed() or _is_transformed()
+    return torch.compiler.is_compiling() or dispatch.is_observed() or _is_transformed()
 
 
 @torch.library.custom_op("slantile::_refuse_gradient", mutates_args=())

@@ -1,0 +1,83 @@
+"""Decides whether a call goes straight to the extension, to `torch.ops.slantile` or to PyTorch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.nn import Parameter
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from slantile import _core
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_PLAIN_TYPES = (Tensor, Parameter)
+
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_functorch_active = torch._C._are_functorch_transforms_active
+_is_tracing = torch._C._is_tracing
+
+
+class OperatorMode(TorchDispatchMode):
+    """A dispatch mode that wants to see slantile's operators. All others get PyTorch's."""
+
+
+def is_supported(tensor: Tensor, compiling: bool) -> bool:
+    # Subclasses (quantised, sharded, fx proxies) mean something other than their memory.
+    kind = type(tensor)
+    return (
+        (kind in _PLAIN_TYPES or (compiling and kind is torch._subclasses.FakeTensor))
+        and tensor.dtype in DTYPES
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+    )
+
+
+def is_observed() -> bool:
+    """Whether a dispatch mode, forward-mode AD or a tracer is watching the operators."""
+    return _count_dispatch_modes() > 0 or forward_ad._current_level >= 0 or _is_tracing()
+
+
+def _observers_know_slantile() -> bool:
+    modes = map(torch._C._get_dispatch_stack_at, range(_count_dispatch_modes()))
+    return (
+        forward_ad._current_level < 0
+        and not _is_tracing()
+        and all(isinstance(mode, OperatorMode) for mode in modes)
+    )
+
+
+def operators_for(*tensors: Tensor | None, cuda: bool = False) -> Any:
+    """The namespace whose operators can take `tensors`, or None if the call is PyTorch's.
+
+    That is the extension itself where nothing records the call, and otherwise `torch.ops.slantile`.
+    Both have the same names and keywords, and give the same bits.
+    """
+    compiling = is_compiling()
+    recorded = compiling or is_observed()
+    if _is_functorch_active() or (recorded and not compiling and not _observers_know_slantile()):
+        return None
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if not (is_supported(tensor, compiling) and (tensor.is_cpu or (cuda and tensor.is_cuda))):
+            return None
+        recorded = recorded or (tensor.requires_grad and is_grad_enabled())
+    return torch.ops.slantile if recorded else _core
+
+
+def in_layout_of(x: Tensor, result: Tensor) -> Tensor:
+    """PyTorch's elementwise results keep their input's layout, which a later `view` may need."""
+    if x.is_contiguous():
+        return result
+    like = torch.empty_like(x, dtype=result.dtype)
+    return result if like.is_contiguous() else like.copy_(result)
+
+
+def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The operands of a product on the CPU, in the type that autocast gives them if it is on."""
+    if not torch.is_autocast_enabled("cpu"):
+        return tensors
+    dtype = torch.get_autocast_dtype("cpu")
+    return tuple(tensor.to(dtype) for tensor in tensors)
