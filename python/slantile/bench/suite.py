@@ -25,7 +25,7 @@ SUITES = {
     "growth": "time and scratch at ten times the size",
     "plans": "untuned plans against tuned ones",
     "orders": "the three tile orders",
-    "model": "a 1B-class 4-bit model beside stock transformers, in 12 GiB; only when named",
+    "model": "4-bit and accelerated models beside stock transformers, in 12 GiB; only when named",
     "cuda": "the CUDA kernels beside cuBLAS and torch; only when named",
     "dist": "the tensor-parallel operators; the default under mpirun or torchrun, and only there",
 }

@@ -1,4 +1,7 @@
-"""A whole 4-bit model beside stock transformers, with Llama 3.2 1B's shapes and random weights."""
+"""Whole models beside stock transformers.
+
+The 4-bit model has Llama 3.2 1B's shapes and random weights. `accelerated` has the other rows.
+"""
 
 import contextlib
 import dataclasses
@@ -12,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import slantile as st
 from slantile._model_settings import SCHEMES, Settings
+from slantile.bench import accelerated
 from slantile.bench.case import Case, Contender, Result, Timing
 from slantile.bench.suite import Row, Session
 
@@ -181,3 +185,4 @@ def rows() -> Iterator[Row]:
         for phase in (prefill, decode):
             build = functools.partial(phase, Shape(), scheme)
             yield Row(f"{phase.__name__}-{scheme}", build, default=scheme == Settings().scheme)
+    yield from accelerated.rows()
