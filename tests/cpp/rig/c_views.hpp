@@ -31,7 +31,7 @@ inline slantile_quantized to_c(const ConstQuantized& q) {
 
 using CallOnStream = std::function<slantile_status(const slantile_stream*)>;
 
-/// Makes a call and waits for its work. The CUDA CUDA emulator puts its own in place.
+/// Makes a call and waits for its work. The CUDA emulator puts its own in place.
 inline std::function<slantile_status(const CallOnStream&)> on_stream = [](const auto& call) {
   return call(nullptr);
 };
