@@ -18,6 +18,8 @@ enum class QuantFormat : uint8_t {
   int4,   ///< two's complement, the even element in the low nibble; an f32 scale for each row
   int8,   ///< an f32 scale for each row
   mxfp4,  ///< E2M1, in nibbles as int4 is; an E8M0 scale for each kMxBlock values of a row
+  int5,   ///< weights only; as int8, but only the low five bits of a code count
+  int6,   ///< weights only; as int8, but only the low six bits of a code count
 };
 
 inline constexpr int64_t kMxBlock = 32;
@@ -37,7 +39,7 @@ struct FormatTraits {
 /// In the order of QuantFormat.
 inline constexpr FormatTraits kFormats[] = {
     {"int4", 4, 0, {}, 1, true, true},
-    {"int8", 8, 0, {}, 1, true, false},
+    {"int8", 8, 0, {}, 1, true, true},
     {"mxfp4",
      4,
      kMxBlock,
@@ -45,6 +47,8 @@ inline constexpr FormatTraits kFormats[] = {
      0.5F,
      true,
      true},
+    {"int5", 5, 0, {}, 1, false, true},
+    {"int6", 6, 0, {}, 1, false, true},
 };
 
 inline constexpr size_t kFormatCount = sizeof kFormats / sizeof kFormats[0];
@@ -63,10 +67,11 @@ constexpr bool has_group_scales(QuantFormat format) { return traits_of(format).g
 
 constexpr bool has_codebook(QuantFormat format) { return traits_of(format).codebook[1] != 0; }
 
-/// The integer that a code stands for.
+/// The integer that a code stands for. Bits above the code's own are ignored.
 constexpr int32_t integer_of(QuantFormat format, uint32_t code) {
-  if (has_codebook(format)) return traits_of(format).codebook[code];
   const uint32_t sign = 1U << (traits_of(format).bits - 1);
+  code &= 2 * sign - 1;
+  if (has_codebook(format)) return traits_of(format).codebook[code];
   return static_cast<int32_t>(code ^ sign) - static_cast<int32_t>(sign);
 }
 
@@ -92,15 +97,18 @@ constexpr bool can_multiply(QuantFormat x, QuantFormat w) {
          traits_of(x).group == traits_of(w).group;
 }
 
+/// Whether each code of a plain row has a byte to itself. If not, two codes share a byte.
+constexpr bool has_byte_codes(QuantFormat format) { return traits_of(format).bits > 4; }
+
 // The types and widths of the two arrays that hold rows of `cols` values.
 constexpr DType code_dtype(QuantFormat format) {
-  return traits_of(format).bits == 8 ? DType::i8 : DType::u8;
+  return has_byte_codes(format) ? DType::i8 : DType::u8;
 }
 constexpr DType scale_dtype(QuantFormat format) {
   return has_group_scales(format) ? DType::u8 : DType::f32;
 }
 constexpr int64_t code_cols(QuantFormat format, int64_t cols) {
-  return (cols * traits_of(format).bits + 7) / 8;
+  return has_byte_codes(format) ? cols : cols / 2 + cols % 2;
 }
 constexpr int64_t scale_cols(QuantFormat format, int64_t cols) {
   const int64_t group = traits_of(format).group;

@@ -15,7 +15,18 @@
 #pragma GCC visibility push(default)
 namespace slantile {
 
-enum class Operator : uint8_t { matmul, masked_bmm, grouped_matmul, quant_matmul };
+enum class Operator : uint8_t {
+  matmul,
+  masked_bmm,
+  grouped_matmul,
+  quant_matmul,
+  grouped_quant_matmul,
+};
+
+/// Whether an operator's operands have formats, rather than types.
+constexpr bool is_quantized(Operator op) {
+  return op == Operator::quant_matmul || op == Operator::grouped_quant_matmul;
+}
 
 /// How an operand lies in memory. The `b` of a linear layer, stored [N, K], is `col`.
 enum class Layout : uint8_t { row, col, nz, nz_transposed, strided };
@@ -44,8 +55,9 @@ struct Problem {
   Layout b_layout = Layout::row;  ///< a packed `b` is `nz`
   Operator op = Operator::matmul;
   int64_t batch = 1;
-  /// Only `quant_matmul` has formats. It ignores the types and `a_layout`, and takes a batch of 1.
-  /// Its `b_layout` is `nz` for packed weights; any other value stands for plain ones.
+  /// Only the quantised operators have formats, and they ignore the types and `a_layout`. Their
+  /// `b_layout` is `nz` for packed weights; any other value stands for plain ones. `quant_matmul`
+  /// takes a batch of 1.
   QuantFormat a_format = QuantFormat::int8;
   QuantFormat b_format = QuantFormat::int4;
 

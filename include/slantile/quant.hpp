@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -57,8 +58,10 @@ struct QuantizeOptions {
 /// Quantises the rows of `x` [T, H] to the format of `out`.
 void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options = {});
 
-/// Writes the values that `q` stands for to `out`, f32 [T, H].
-void dequantize(const ConstQuantized& q, const Matrix& out);
+/// Writes the values that `q` stands for to `out`, f32 [T, H]. With `rows`, which are T integers,
+/// row i of `out` is row rows[i] of `q`.
+void dequantize(const ConstQuantized& q, const Matrix& out,
+                const std::optional<ConstVector>& rows = {});
 
 /// How `flat_quant` goes through its tokens. No strategy changes a bit of the result.
 enum class FlatStrategy : uint8_t {
@@ -108,10 +111,13 @@ std::string to_string(const FlatPlan& plan);
 /// The plan that `flat_quant` would run.
 FlatPlan flat_plan(const FlatProblem& problem);
 
-/// A view of 4-bit weights [rows, cols] whose rows are interleaved in groups of 16, so that every
-/// kernel reads them sequentially. The bytes are those of the plain form, with zeros for padding:
-///   codes   [ceil(rows / 16), 4 * ceil(cols / 32), 16, 4]: four bytes of each row in turn
+/// A view of weights [rows, cols] in strips of 16 rows, which every kernel reads sequentially. The
+/// bytes are the same on every processor, and padding is zeros:
+///   codes   [ceil(rows / 16), bits * ceil(cols / 32), 16, 4]
 ///   scales  [ceil(rows / 16), scale_cols, 16] of scale_dtype
+/// Each 32 columns take `bits` lines of 16 x 4 bytes. Byte [row, j] of those lines, in order, makes
+/// a little-endian integer. It holds the row's codes 2j, 2j + 1, 2j + 8, 2j + 9, and so on to
+/// 2j + 25, from its low bits up. For 4-bit codes, that is four plain bytes of each row in turn.
 struct PackedQuantizedView {
   QuantFormat format = QuantFormat::int4;
   int64_t rows = 0;
@@ -120,7 +126,11 @@ struct PackedQuantizedView {
   const std::byte* scales = nullptr;
 };
 
-int64_t packed_code_bytes(int64_t rows, int64_t cols);
+int64_t packed_code_bytes(QuantFormat format, int64_t rows, int64_t cols);
+/// The same for any format of 4 bits, and for no other.
+inline int64_t packed_code_bytes(int64_t rows, int64_t cols) {
+  return packed_code_bytes(QuantFormat::int4, rows, cols);
+}
 int64_t packed_scale_bytes(QuantFormat format, int64_t rows, int64_t cols);
 
 /// Packs weights into the caller's memory, and returns a view of it.
@@ -140,6 +150,10 @@ class PackedQuantized {
 };
 
 inline PackedQuantized pack(const ConstQuantized& w) { return PackedQuantized(w); }
+
+/// `dequantize` for packed weights. With `rows`, it is an embedding lookup.
+void dequantize(const PackedQuantizedView& q, const Matrix& out,
+                const std::optional<ConstVector>& rows = {});
 
 /// The largest H for which every sum of products of codes fits in 32 bits. With group scales a sum
 /// ends with its group, so only the general limit on sizes remains.
@@ -163,6 +177,24 @@ void quant_matmul(const ConstQuantized& x, const ConstQuantized& w, const Matrix
                   const QuantMatmulOptions& options = {});
 void quant_matmul(const ConstQuantized& x, const PackedQuantizedView& w, const Matrix& out,
                   const QuantMatmulOptions& options = {});
+
+struct GroupedQuantOptions {
+  /// T integers. Row i of the product then takes row rows[i] of `x`, which may have any height. So
+  /// a token is quantised once, however many experts it goes to.
+  std::optional<ConstVector> rows;
+  bool zero_invalid = false;  ///< whether to write zeros to the rows past the last group
+  std::optional<Plan> plan;   ///< instead of the tuned or modelled one
+};
+
+/// Multiplies the next group_sizes[g] rows of `x` [T, H] by w[g] [O, H] ^T, for each g, into the
+/// same rows of `out` [T, O]. Each row has the bits that `quant_matmul` gives it. All the weights
+/// have one format and one shape, and those of an empty group are not read. It runs on the CPU.
+void grouped_quant_matmul(const ConstQuantized& x, std::span<const ConstQuantized> w,
+                          const ConstVector& group_sizes, const Matrix& out,
+                          const GroupedQuantOptions& options = {});
+void grouped_quant_matmul(const ConstQuantized& x, std::span<const PackedQuantizedView> w,
+                          const ConstVector& group_sizes, const Matrix& out,
+                          const GroupedQuantOptions& options = {});
 
 }  // namespace slantile
 #pragma GCC visibility pop

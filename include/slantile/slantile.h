@@ -112,7 +112,8 @@ enum {
   SLANTILE_OP_MATMUL,
   SLANTILE_OP_MASKED_BMM,
   SLANTILE_OP_GROUPED_MATMUL,
-  SLANTILE_OP_QUANT_MATMUL
+  SLANTILE_OP_QUANT_MATMUL,
+  SLANTILE_OP_GROUPED_QUANT_MATMUL
 };
 enum {
   SLANTILE_LAYOUT_ROW,
@@ -134,8 +135,8 @@ typedef struct {
   int b_layout;
   int op;
   int64_t batch; /* 0: one product */
-  /* Only SLANTILE_OP_QUANT_MATMUL reads the formats, such as SLANTILE_INT4. It ignores the types
-   * and a_layout, and its b_layout is SLANTILE_LAYOUT_NZ for packed weights. */
+  /* Only the quantised operators read the formats, such as SLANTILE_INT4. They ignore the types
+   * and a_layout, and their b_layout is SLANTILE_LAYOUT_NZ for packed weights. */
   int a_format;
   int b_format;
 } slantile_problem;
@@ -223,9 +224,9 @@ slantile_status slantile_from_nz(const slantile_stream* stream, slantile_matrix 
 slantile_status slantile_pack(slantile_matrix b, slantile_matrix* packed);
 void slantile_free(const void* data);
 
-/* ---- FlatQuant and 4-bit products. slantile/formats.hpp describes the formats. */
+/* ---- FlatQuant and quantised products. slantile/formats.hpp describes the formats. */
 
-enum { SLANTILE_INT4, SLANTILE_INT8, SLANTILE_MXFP4 };
+enum { SLANTILE_INT4, SLANTILE_INT8, SLANTILE_MXFP4, SLANTILE_INT5, SLANTILE_INT6 };
 enum {
   SLANTILE_FLAT_AUTO,
   SLANTILE_FLAT_SCALAR,
@@ -237,7 +238,7 @@ enum {
 typedef struct {
   int format;
   int64_t cols;           /* values in a row */
-  slantile_matrix codes;  /* u8 [rows, ceil(cols / 2)]; int8: i8 [rows, cols] */
+  slantile_matrix codes;  /* u8 [rows, ceil(cols / 2)]; over 4 bits: i8 [rows, cols] */
   slantile_matrix scales; /* f32 [rows, 1]; mxfp4: u8 [rows, ceil(cols / 32)] */
 } slantile_quantized;
 
@@ -282,6 +283,12 @@ slantile_status slantile_packed_quantized_bytes(int format, int64_t rows, int64_
 slantile_status slantile_pack_quantized(slantile_quantized w, void* codes, void* scales,
                                         slantile_packed_quantized* packed);
 
+/* Row i of `out` is row rows[i] of `q`, or row i if `rows` is NULL. These run on the CPU. */
+slantile_status slantile_dequantize_rows(slantile_quantized q, const slantile_vector* rows,
+                                         slantile_matrix out);
+slantile_status slantile_packed_dequantize_rows(slantile_packed_quantized q,
+                                                const slantile_vector* rows, slantile_matrix out);
+
 /* out [T, O] = dequantize(x) [T, H] @ dequantize(w) [O, H] ^T + bias. */
 slantile_status slantile_quant_matmul(const slantile_stream* stream, slantile_quantized x,
                                       slantile_quantized w, slantile_matrix out,
@@ -321,6 +328,16 @@ typedef struct {
 
 slantile_status slantile_attention(slantile_heads q, slantile_heads k, slantile_heads v,
                                    slantile_heads out, const slantile_attention_options* options);
+
+/* Multiplies the next group_sizes[g] rows by w[g] ^T, for each g, on the CPU. `w` has an entry for
+ * each group. With `rows`, row i of the product takes row rows[i] of `x`. */
+slantile_status slantile_grouped_quant_matmul(slantile_quantized x, const slantile_quantized* w,
+                                              slantile_vector group_sizes, slantile_matrix out,
+                                              const slantile_vector* rows, int zero_invalid,
+                                              const slantile_plan* plan);
+slantile_status slantile_packed_grouped_quant_matmul(
+    slantile_quantized x, const slantile_packed_quantized* w, slantile_vector group_sizes,
+    slantile_matrix out, const slantile_vector* rows, int zero_invalid, const slantile_plan* plan);
 
 /* ---- Row-wise operators, on the CPU. `out` may be the very same view as `x` or `up`. */
 

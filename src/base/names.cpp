@@ -15,7 +15,8 @@ constexpr std::array kDTypes{"bfloat16"sv, "float16"sv, "float32"sv, "float64"sv
                              "int8"sv,     "uint8"sv,   "int16"sv,   "uint16"sv,  "int32"sv,
                              "uint32"sv,   "int64"sv,   "uint64"sv};
 constexpr std::array kOrders{"row"sv, "panel"sv, "diagonal"sv};
-constexpr std::array kOperators{"matmul"sv, "masked_bmm"sv, "grouped_matmul"sv, "quant_matmul"sv};
+constexpr std::array kOperators{"matmul"sv, "masked_bmm"sv, "grouped_matmul"sv, "quant_matmul"sv,
+                                "grouped_quant_matmul"sv};
 constexpr std::array kLayouts{"row"sv, "col"sv, "nz"sv, "nz_transposed"sv, "strided"sv};
 constexpr std::array kKernels{"tiled"sv, "stream"sv, "hopper"sv};
 constexpr auto kQuantFormats = [] {

@@ -17,9 +17,9 @@ Problem problem_of(const slantile_problem& p) {
                   .k = p.k,
                   .n = p.n,
                   .b_layout = enumerator("problem", ".b_layout", p.b_layout, Layout::strided),
-                  .op = enumerator("problem", ".op", p.op, Operator::quant_matmul),
+                  .op = enumerator("problem", ".op", p.op, Operator::grouped_quant_matmul),
                   .batch = p.batch != 0 ? p.batch : 1};
-  if (problem.op == Operator::quant_matmul) {
+  if (is_quantized(problem.op)) {
     problem.a_format = format_of("problem", p.a_format, ".a_format");
     problem.b_format = format_of("problem", p.b_format, ".b_format");
   } else {

@@ -10,6 +10,11 @@ Quantized quantized_of(std::string_view name, const slantile_quantized& q) {
   return {format_of(name, q.format), q.cols, matrix_of(name, q.codes), matrix_of(name, q.scales)};
 }
 
+PackedQuantizedView quantized_of(std::string_view name, const slantile_packed_quantized& q) {
+  return {format_of(name, q.format), q.rows, q.cols, static_cast<const std::byte*>(q.codes),
+          static_cast<const std::byte*>(q.scales)};
+}
+
 std::optional<FlatStrategy> strategy_of(int strategy) {
   if (strategy == SLANTILE_FLAT_AUTO) return std::nullopt;
   return enumerator("strategy", "", strategy, FlatStrategy::split, SLANTILE_FLAT_SCALAR);
@@ -23,6 +28,19 @@ void multiply(const slantile_stream* stream, const slantile_quantized& x, const 
   const QuantMatmulOptions options{vector_of("bias", bias), plan_of(plan)};
   stream ? cuda::quant_matmul(on(stream), tokens, w, to, options)
          : quant_matmul(tokens, w, to, options);
+}
+
+template <class View, class Weights>
+void multiply_groups(const slantile_quantized& x, const Weights* w, const slantile_vector& sizes,
+                     const slantile_matrix& out, const GroupedQuantOptions& options) {
+  ops::check_size("group_sizes", sizes.size);
+  std::vector<View> views;
+  views.reserve(static_cast<size_t>(sizes.size));
+  if (sizes.size > 0) required("wq", w);
+  for (int64_t group = 0; group < sizes.size; ++group)
+    views.push_back(quantized_of("wq", w[group]));
+  grouped_quant_matmul(quantized_of("xq", x), views, vector_of("group_sizes", sizes),
+                       matrix_of("out", out), options);
 }
 
 }  // namespace
@@ -79,7 +97,7 @@ slantile_status slantile_packed_quantized_bytes(int format, int64_t rows, int64_
   return guarded([&] {
     int64_t& for_codes = required("code_bytes", code_bytes);
     required("scale_bytes", scale_bytes) = packed_scale_bytes(format_of("wq", format), rows, cols);
-    for_codes = packed_code_bytes(rows, cols);
+    for_codes = packed_code_bytes(format_of("wq", format), rows, cols);
   });
 }
 
@@ -90,6 +108,18 @@ slantile_status slantile_pack_quantized(slantile_quantized w, void* codes, void*
     pack_into(quantized_of("wq", w), codes, scales);
     result = {w.format, w.codes.rows, w.cols, codes, scales};
   });
+}
+
+slantile_status slantile_dequantize_rows(slantile_quantized q, const slantile_vector* rows,
+                                         slantile_matrix out) {
+  return guarded(
+      [&] { dequantize(quantized_of("q", q), matrix_of("out", out), vector_of("rows", rows)); });
+}
+
+slantile_status slantile_packed_dequantize_rows(slantile_packed_quantized q,
+                                                const slantile_vector* rows, slantile_matrix out) {
+  return guarded(
+      [&] { dequantize(quantized_of("q", q), matrix_of("out", out), vector_of("rows", rows)); });
 }
 
 slantile_status slantile_quant_matmul(const slantile_stream* stream, slantile_quantized x,
@@ -115,10 +145,24 @@ slantile_status slantile_packed_quant_matmul(const slantile_stream* stream, slan
 slantile_status slantile_packed_quant_matmul_with_plan(
     const slantile_stream* stream, slantile_quantized x, slantile_packed_quantized w,
     slantile_matrix out, const slantile_vector* bias, const slantile_plan* plan) {
+  return guarded([&] { multiply(stream, x, quantized_of("wq", w), out, bias, plan); });
+}
+
+slantile_status slantile_grouped_quant_matmul(slantile_quantized x, const slantile_quantized* w,
+                                              slantile_vector group_sizes, slantile_matrix out,
+                                              const slantile_vector* rows, int zero_invalid,
+                                              const slantile_plan* plan) {
   return guarded([&] {
-    const PackedQuantizedView weights{format_of("wq", w.format), w.rows, w.cols,
-                                      static_cast<const std::byte*>(w.codes),
-                                      static_cast<const std::byte*>(w.scales)};
-    multiply(stream, x, weights, out, bias, plan);
+    multiply_groups<ConstQuantized>(x, w, group_sizes, out,
+                                    {vector_of("rows", rows), zero_invalid != 0, plan_of(plan)});
+  });
+}
+
+slantile_status slantile_packed_grouped_quant_matmul(
+    slantile_quantized x, const slantile_packed_quantized* w, slantile_vector group_sizes,
+    slantile_matrix out, const slantile_vector* rows, int zero_invalid, const slantile_plan* plan) {
+  return guarded([&] {
+    multiply_groups<PackedQuantizedView>(
+        x, w, group_sizes, out, {vector_of("rows", rows), zero_invalid != 0, plan_of(plan)});
   });
 }

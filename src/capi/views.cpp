@@ -58,9 +58,9 @@ slantile_quantized slantile_quantized_rows(const void* codes, const void* scales
   const auto array = [&](const void* data, DType dtype, int64_t width) {
     return slantile_row_major(data, SLANTILE_BF16 + static_cast<int>(dtype), rows, width, width);
   };
-  // `code_cols` and `scale_cols` would overflow on sizes that no operator has checked yet.
+  // `scale_cols` would overflow on sizes that no operator has checked yet.
   const auto known = static_cast<QuantFormat>(format);
   const FormatTraits& traits = traits_of(known);
-  return {format, cols, array(codes, code_dtype(known), groups(cols, 8 / traits.bits)),
+  return {format, cols, array(codes, code_dtype(known), code_cols(known, cols)),
           array(scales, scale_dtype(known), traits.group != 0 ? groups(cols, traits.group) : 1)};
 }

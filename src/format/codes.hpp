@@ -24,15 +24,13 @@ SLANTILE_LOCAL uint32_t nibble_of(uint32_t byte, int64_t index) {
 
 /// The value of a code before it is scaled. A zero whose code has the sign bit set is -0. Only host
 /// code can call this, since it reads the table of formats.
-static inline float code_value(QuantFormat format, uint32_t code) {
+static constexpr float code_value(QuantFormat format, uint32_t code) {
   const int32_t integer = integer_of(format, code);
-  if (integer == 0 && code >> (traits_of(format).bits - 1) != 0) return -0.0F;
+  if (integer == 0 && (code >> (traits_of(format).bits - 1) & 1U) != 0) return -0.0F;
   return static_cast<float>(integer) * traits_of(format).unit;
 }
 
-// --- int4 and int8, whose largest codes `qmax` are 7 and 127.
-
-SLANTILE_LOCAL int32_t int4_value(uint32_t nibble) { return static_cast<int32_t>(nibble ^ 8U) - 8; }
+// --- Two's complement formats. `qmax` is the largest code, such as 7 or 127.
 
 SLANTILE_LOCAL float int_scale(uint32_t peak, float clip_ratio, int32_t qmax) {
   if (peak >= kInfinityBits) return float_of(kNanBits);
@@ -52,16 +50,6 @@ SLANTILE_LOCAL int32_t int_code(float value, float scale, int32_t qmax) {
 
 inline constexpr uint32_t kE8m0One = 127;
 inline constexpr uint32_t kMxNan = 255;
-
-/// Twice the value of a code, which is an integer.
-SLANTILE_LOCAL int32_t e2m1_doubled(uint32_t code) {
-  const auto magnitude = static_cast<int32_t>(0xc8643210U >> (code & 7U) * 4 & 0xfU);
-  return (code & 8U) != 0 ? -magnitude : magnitude;
-}
-
-SLANTILE_LOCAL float e2m1_value(uint32_t code) {
-  return float_of(bits_of(0.5F * static_cast<float>(e2m1_doubled(code & 7U))) | (code & 8U) << 28);
-}
 
 SLANTILE_LOCAL float e8m0_value(uint32_t exponent) {
   if (exponent == kMxNan) return float_of(kNanBits);

@@ -1,7 +1,7 @@
 #include "slantile/masked.hpp"
 
 #include <algorithm>
-#include <cstring>
+#include <utility>
 
 #include "base/fail.hpp"
 #include "cpu/context.hpp"
@@ -10,6 +10,7 @@
 #include "ops/checks/lengths.hpp"
 #include "ops/checks/products.hpp"
 #include "ops/planning.hpp"
+#include "ops/zeros.hpp"
 #include "schedule/waves.hpp"
 
 namespace slantile::ops {
@@ -52,20 +53,6 @@ void multiply_runs(const cpu::Context& context, Operator op, const ConstBatch& a
     waves.add(entry, valid, b_entry, cols, is_zero(epilogue.alpha) ? 0 : depth);
   });
   waves.flush();
-}
-
-void write_zeros(const Matrix& out, Range rows, Range cols) {
-  if (rows.empty() || cols.empty()) return;
-  Matrix part = out.block(rows.begin, cols.begin, rows.size(), cols.size());
-  const int64_t size = size_of(part.dtype);
-  if (part.col_stride != size) part = part.transposed();
-  int64_t run = part.col_stride == size ? part.cols : 1;
-  if (run == part.cols && part.row_stride == run * size) run *= std::exchange(part.rows, 1);
-  for (int64_t row = 0; row < part.rows; ++row) {
-    for (int64_t col = 0; col < part.cols; col += run) {
-      std::memset(part.at(row, col), 0, static_cast<size_t>(run * size));
-    }
-  }
 }
 
 /// The valid part of each entry of a masked batch.

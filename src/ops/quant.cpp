@@ -6,7 +6,9 @@
 #include "cpu/flat_quant/flat_quant.hpp"
 #include "cpu/gemm/int/operands.hpp"
 #include "cpu/gemm/int/strips.hpp"
+#include "cpu/quantize/decoder.hpp"
 #include "cpu/quantize/encoder.hpp"
+#include "ops/checks/lengths.hpp"
 #include "ops/checks/quant.hpp"
 #include "ops/planning.hpp"
 
@@ -33,6 +35,17 @@ void checked_quant_matmul(const ConstQuantized& x, const Weights& w, const Matri
   });
 }
 
+template <class Rows>
+void checked_dequantize(const Rows& q, int64_t height, const Matrix& out,
+                        const std::optional<ConstVector>& rows) {
+  reporting_bad_alloc([&] {
+    ops::check_dequantize(q, out, rows);
+    std::vector<int64_t> chosen;
+    if (rows) chosen = ops::checked_indices("rows", *rows, height);
+    cpu::dequantize(cpu::default_context(), q, chosen, out);
+  });
+}
+
 }  // namespace
 
 void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options) {
@@ -42,11 +55,14 @@ void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions&
   });
 }
 
-void dequantize(const ConstQuantized& q, const Matrix& out) {
-  reporting_bad_alloc([&] {
-    ops::check_dequantize(q, out);
-    cpu::dequantize(cpu::default_context(), q, out);
-  });
+void dequantize(const ConstQuantized& q, const Matrix& out,
+                const std::optional<ConstVector>& rows) {
+  checked_dequantize(q, q.rows(), out, rows);
+}
+
+void dequantize(const PackedQuantizedView& q, const Matrix& out,
+                const std::optional<ConstVector>& rows) {
+  checked_dequantize(q, q.rows, out, rows);
 }
 
 void flat_quant(const ConstBatch& x, const ConstMatrix& p1, const ConstMatrix& p2,
@@ -76,7 +92,7 @@ PackedQuantizedView pack_into(const ConstQuantized& w, void* codes, void* scales
 
 PackedQuantized::PackedQuantized(const ConstQuantized& w) {
   ops::check_weights(w);
-  const int64_t code_bytes = packed_code_bytes(w.rows(), w.cols);
+  const int64_t code_bytes = packed_code_bytes(w.format, w.rows(), w.cols);
   storage_ = allocate(code_bytes + packed_scale_bytes(w.format, w.rows(), w.cols));
   view_ = pack_into(w, storage_.get(), storage_.get() + code_bytes);
 }

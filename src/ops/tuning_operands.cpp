@@ -25,10 +25,19 @@ double product_of(int64_t x, int64_t y, int64_t z) {
 /// The rows of each entry. Ragged entries have 1 to 2m - 1 valid rows, whose mean is m.
 int64_t rows_of(const Problem& p) { return cpu::is_ragged(p) && p.m > 0 ? 2 * p.m - 1 : p.m; }
 
+/// The valid rows of each entry, rising evenly through that range.
+std::vector<int64_t> lengths_of(const Problem& p) {
+  std::vector<int64_t> lengths(static_cast<size_t>(p.batch), p.m);
+  for (int64_t entry = 0; cpu::is_ragged(p) && p.m > 0 && entry < p.batch; ++entry) {
+    lengths[static_cast<size_t>(entry)] = 1 + entry * (2 * p.m - 2) / (p.batch - 1);
+  }
+  return lengths;
+}
+
 /// A plan's cost repeats along the batch and along K, so a part of either stands for the whole.
 Problem shortened(Problem p) {
   // The integer kernels are faster and pack deeper blocks, so their trials are larger.
-  const double enough_multiplies = p.op == Operator::quant_matmul ? 4e10 : 1e10;
+  const double enough_multiplies = is_quantized(p.op) ? 4e10 : 1e10;
   const auto multiplies = [&] { return product_of(p.m, p.k, p.n) * static_cast<double>(p.batch); };
   while (p.batch > 256 && multiplies() > 1e7) p.batch /= 2;
   p.batch = std::min<int64_t>(p.batch, 1 << 16);
@@ -90,15 +99,10 @@ class FloatOperands final : public TuningOperands {
   explicit FloatOperands(const Problem& p)
       : problem_(p),
         copies_(weight_copies(p, product_of(p.batch, p.k, p.n) * 2)),
-        lengths_(static_cast<size_t>(p.batch), p.m),
+        lengths_(lengths_of(p)),
         a_(p.dtype, p.a_layout, rows_of(p), p.k, p.batch),
         b_(p.b_dtype.value_or(p.dtype), p.b_layout, p.k, p.n, p.batch * copies_),
-        out_(p.dtype, Layout::row, rows_of(p), p.n, p.batch) {
-    if (!cpu::is_ragged(p) || p.m == 0) return;
-    for (int64_t entry = 0; entry < p.batch; ++entry) {
-      lengths_[static_cast<size_t>(entry)] = 1 + entry * (2 * p.m - 2) / (p.batch - 1);
-    }
-  }
+        out_(p.dtype, Layout::row, rows_of(p), p.n, p.batch) {}
 
   void multiply(const Plan& plan) override {
     const int64_t batch = problem_.batch;
@@ -133,40 +137,61 @@ struct QuantArrays {
   Buffer scales;
 };
 
+/// The operands of `quant_matmul` or of `grouped_quant_matmul`.
 class QuantOperands final : public TuningOperands {
  public:
   explicit QuantOperands(const Problem& p)
       : problem_(p),
-        x_(p.a_format, p.m * code_cols(p.a_format, p.k),
-           p.m * scale_cols(p.a_format, p.k) * size_of(scale_dtype(p.a_format))),
-        out_(DType::bf16, Layout::row, p.m, p.n, 1) {
-    // Packed weights are padded, so these sizes hold plain ones too.
-    const int64_t code_bytes = packed_code_bytes(p.n, p.k);
+        lengths_(lengths_of(p)),
+        rows_(p.m * p.batch),
+        x_(p.a_format, rows_ * code_cols(p.a_format, p.k),
+           rows_ * scale_cols(p.a_format, p.k) * size_of(scale_dtype(p.a_format))),
+        out_(DType::bf16, Layout::row, rows_, p.n, 1) {
+    const bool packed = p.b_layout == Layout::nz;
+    const int64_t code_bytes =
+        packed ? packed_code_bytes(p.b_format, p.n, p.k) : p.n * code_cols(p.b_format, p.k);
+    // Packed scales are padded, so this size holds plain ones too.
     const int64_t scale_bytes = packed_scale_bytes(p.b_format, p.n, p.k);
-    const int64_t copies = weight_copies(p, static_cast<double>(code_bytes + scale_bytes));
-    for (int64_t i = 0; i < copies; ++i) weights_.emplace_back(p.b_format, code_bytes, scale_bytes);
-  }
-
-  void multiply(const Plan& plan) override {
-    const Problem& p = problem_;
-    const auto plain = [&](const QuantArrays& arrays, QuantFormat format, int64_t rows) {
-      return ConstQuantized::contiguous(arrays.codes.get(), arrays.scales.get(), format, rows, p.k);
-    };
-    const ConstQuantized x = plain(x_, p.a_format, p.m);
-    const QuantArrays& w = weights_[runs_++ % weights_.size()];
-    if (p.b_layout == Layout::nz) {
-      const PackedQuantizedView packed{p.b_format, p.n, p.k, w.codes.get(), w.scales.get()};
-      quant_matmul(x, packed, out_.first, {.plan = plan});
-    } else {
-      quant_matmul(x, plain(w, p.b_format, p.n), out_.first, {.plan = plan});
+    copies_ = weight_copies(p, product_of(p.batch, code_bytes + scale_bytes, 1));
+    const int64_t count = copies_ * p.batch;
+    weights_.emplace(p.b_format, count * code_bytes, count * scale_bytes);
+    for (int64_t i = 0; i < count; ++i) {
+      const std::byte* codes = weights_->codes.get() + i * code_bytes;
+      const std::byte* scales = weights_->scales.get() + i * scale_bytes;
+      if (packed) {
+        packed_.push_back({p.b_format, p.n, p.k, codes, scales});
+      } else {
+        plain_.push_back(ConstQuantized::contiguous(codes, scales, p.b_format, p.n, p.k));
+      }
     }
   }
 
+  void multiply(const Plan& plan) override {
+    if (problem_.batch == 0) return;
+    plain_.empty() ? multiply_by(packed_, plan) : multiply_by(plain_, plan);
+  }
+
  private:
+  template <class Weights>
+  void multiply_by(const std::vector<Weights>& all, const Plan& plan) {
+    const Problem& p = problem_;
+    const auto x =
+        ConstQuantized::contiguous(x_.codes.get(), x_.scales.get(), p.a_format, rows_, p.k);
+    const std::span w(all.data() + runs_++ % copies_ * p.batch, lengths_.size());
+    if (p.op == Operator::quant_matmul) return quant_matmul(x, w[0], out_.first, {.plan = plan});
+    grouped_quant_matmul(x, w, ConstVector::contiguous(lengths_.data(), DType::i64, p.batch),
+                         out_.first, {.plan = plan});
+  }
+
   Problem problem_;
-  size_t runs_ = 0;
+  std::vector<int64_t> lengths_;
+  int64_t rows_;
+  int64_t copies_ = 1;
+  int64_t runs_ = 0;
   QuantArrays x_;
-  std::vector<QuantArrays> weights_;
+  std::optional<QuantArrays> weights_;
+  std::vector<ConstQuantized> plain_;
+  std::vector<PackedQuantizedView> packed_;
   Stack out_;
 };
 
@@ -190,7 +215,7 @@ double operand_bytes(const Problem& p) {
   };
   const auto size = static_cast<double>(size_of(p.dtype));
   // A code and its share of a scale take at most a byte.
-  const double input_size = p.op == Operator::quant_matmul ? 1 : size;
+  const double input_size = is_quantized(p.op) ? 1 : size;
   return input_size * (elements(p.m, p.k) + elements(p.k, p.n)) + size * elements(p.m, p.n);
 }
 
@@ -202,7 +227,7 @@ double TuningOperands::bytes_for(const Problem& problem) {
 
 std::unique_ptr<TuningOperands> TuningOperands::make(const Problem& problem) {
   const Problem part = shortened(problem);
-  if (part.op == Operator::quant_matmul) return std::make_unique<QuantOperands>(part);
+  if (is_quantized(part.op)) return std::make_unique<QuantOperands>(part);
   return std::make_unique<FloatOperands>(part);
 }
 

@@ -19,7 +19,7 @@ constexpr size_t kMostRemembered = 4096;
 uint64_t bucket_of(int64_t size) { return std::bit_ceil(static_cast<uint64_t>(size)); }
 
 std::string cache_key(const Backend& backend, const Problem& p) {
-  const bool quantized = p.op == Operator::quant_matmul;
+  const bool quantized = is_quantized(p.op);
   const std::string_view a = quantized ? name_of(p.a_format) : name_of(p.dtype);
   const std::string_view b = quantized ? name_of(p.b_format) : name_of(p.b_dtype.value_or(p.dtype));
   return concat("slantile ", SLANTILE_VERSION, " | ", backend.hardware(), " | ", name_of(p.op),

@@ -252,6 +252,47 @@ TEST_F(CAbi, QuantMatmulTakesAPlan) {
   EXPECT_EQ(slantile_get_plan(nullptr, problem, &plan), SLANTILE_OK);
 }
 
+TEST_F(CAbi, GroupedQuantMatmulAndRowLookup) {
+  const QuantInput x(uniform_codes(QuantFormat::int8, 2, 8, 1));
+  const QuantInput twos(uniform_codes(QuantFormat::int6, 19, 8, 2));
+  const QuantInput threes(uniform_codes(QuantFormat::int6, 19, 8, 3));
+  const std::array plain{to_c(twos.view()), to_c(threes.view())};
+  const std::array packs{pack(twos.view()), pack(threes.view())};
+  std::array<slantile_packed_quantized, 2> packed{};
+  for (size_t i = 0; i < 2; ++i)
+    packed[i] = {SLANTILE_INT6, 19, 8, packs[i].view().codes, packs[i].view().scales};
+  int64_t code_bytes = 0;
+  int64_t scale_bytes = 0;
+  ASSERT_EQ(slantile_packed_quantized_bytes(SLANTILE_INT6, 19, 8, &code_bytes, &scale_bytes),
+            SLANTILE_OK);
+  EXPECT_TRUE(code_bytes == 768 && scale_bytes == 128);
+
+  const std::array<int32_t, 6> numbers{1, 0, 0, 1, 1, 5};
+  const slantile_vector rows = to_c(ConstVector::contiguous(numbers.data(), DType::i32, 5));
+  const slantile_vector sizes = to_c(ConstVector::contiguous(&numbers[3], DType::i32, 2));
+  Values expected(5, 19);
+  expected.paste(0, 0, Values(1, 19, 16));
+  expected.paste(1, 0, Values(1, 19, 24));
+  const Output first(5, 19);
+  const Output second(5, 19);
+  EXPECT_EQ(slantile_grouped_quant_matmul(to_c(x.view()), plain.data(), sizes, to_c(first.view()),
+                                          &rows, 1, nullptr),
+            SLANTILE_OK);
+  EXPECT_EQ(slantile_packed_grouped_quant_matmul(to_c(x.view()), packed.data(), sizes,
+                                                 to_c(second.view()), &rows, 1, nullptr),
+            SLANTILE_OK);
+  EXPECT_TRUE(first.holds(expected) && second.holds(expected));
+  EXPECT_TRUE(fails(slantile_grouped_quant_matmul(to_c(x.view()), nullptr, sizes,
+                                                  to_c(first.view()), &rows, 1, nullptr),
+                    SLANTILE_BAD_VALUE, "wq is a null"));
+
+  const Output values(5, 8);
+  EXPECT_EQ(slantile_dequantize_rows(plain[0], &rows, to_c(values.view())), SLANTILE_OK);
+  EXPECT_TRUE(values.holds(Values(5, 8, 2)));
+  EXPECT_EQ(slantile_packed_dequantize_rows(packed[1], &rows, to_c(values.view())), SLANTILE_OK);
+  EXPECT_TRUE(values.holds(Values(5, 8, 3)));
+}
+
 TEST_F(CAbi, PlansAndTuning) {
   const slantile_problem problem{.m = 3, .k = 5, .n = 19, .dtype = SLANTILE_F16, .b_layout = 1};
   const Problem same{.m = 3, .k = 5, .n = 19, .dtype = DType::f16, .b_layout = Layout::col};

@@ -1,3 +1,4 @@
+#include <numeric>
 #include <tuple>
 
 #include "rig/quant.hpp"
@@ -12,7 +13,7 @@ QuantFormat weights_for(QuantFormat x) { return x == QuantFormat::mxfp4 ? x : Qu
 class GuardedPack {
  public:
   GuardedPack(const ConstQuantized& w, Flush flush, int64_t skew = 0)
-      : codes_(packed_code_bytes(w.rows(), w.cols), flush, kCanary, skew),
+      : codes_(packed_code_bytes(w.format, w.rows(), w.cols), flush, kCanary, skew),
         scales_(packed_scale_bytes(w.format, w.rows(), w.cols), flush, kCanary, skew),
         view_(pack_into(w, codes_.data(), scales_.data())) {
     EXPECT_TRUE(codes_.slack_intact() && scales_.slack_intact());
@@ -27,10 +28,13 @@ class GuardedPack {
 };
 
 /// With plain weights and with packed ones, on each instruction set.
-void expect_model_product(Random& random, QuantFormat format, int64_t m, int64_t k, int64_t n) {
-  SCOPED_TRACE(testing::Message() << name_of(format) << " " << m << " x " << k << " x " << n);
+void expect_model_product(Random& random, QuantFormat format, int64_t m, int64_t k, int64_t n,
+                          std::optional<QuantFormat> w_format = {}) {
+  if (!w_format) w_format = weights_for(format);
+  SCOPED_TRACE(testing::Message() << name_of(format) << " x " << name_of(*w_format) << " " << m
+                                  << " x " << k << " x " << n);
   const Codes x = random_codes(random, format, m, k);
-  const Codes w = random_codes(random, weights_for(format), n, k);
+  const Codes w = random_codes(random, *w_format, n, k);
   const DType out_type = random.pick({DType::f32, random.pick(kFloatTypes)});
   const DType bias_type = random.pick(kFloatTypes);
   const Flush flush = random.pick({Flush::front, Flush::back});
@@ -80,10 +84,11 @@ TEST(QuantMatmul, SeveralBlocksOfEverySide) {
 }
 
 testing::AssertionResult sums_to(double sum, QuantFormat format, int64_t m, int64_t k, int64_t n,
-                                 uint8_t x_byte, uint8_t w_byte) {
+                                 uint8_t x_byte, uint8_t w_byte,
+                                 std::optional<QuantFormat> w_format = {}) {
   // Stride 0 makes any length cheap.
   const QuantInput x(uniform_codes(format, 1, 1, x_byte));
-  const QuantInput w(uniform_codes(weights_for(format), 1, 1, w_byte));
+  const QuantInput w(uniform_codes(w_format.value_or(weights_for(format)), 1, 1, w_byte));
   const auto repeated = [&](ConstQuantized q, int64_t rows) {
     q.cols = k;
     q.codes = {q.codes.data, q.codes.dtype, rows, code_cols(q.format, k)};
@@ -120,6 +125,155 @@ TEST(QuantMatmul, TheLongestRowIsExactAndALongerOneRefused) {
   for_each_isa([&] { EXPECT_TRUE(sums_to(1024.0 * k, QuantFormat::int8, 1, k, 1, 0x80, 0x88)); });
   EXPECT_TRUE(refuses(Error::Kind::value, {"2097152", "2097151"},
                       [&] { sums_to(0, QuantFormat::int8, 1, k + 1, 1, 0x80, 0x88); }));
+}
+
+TEST(WideWeights, MatchTheModelInEveryLayout) {
+  for_seeds(150, [](Random& random) {
+    const QuantFormat x = random.one_in(4) ? QuantFormat::int4 : QuantFormat::int8;
+    const int64_t m = random_size(random, 30);
+    const int64_t k = random_size(random, 1100);
+    const int64_t n = random_size(random, 100);
+    expect_model_product(random, x, m, k, n, random.pick(kWideFormats));
+  });
+}
+
+TEST(WideWeights, EveryHeightOfTile) {
+  Random random(1);
+  for (const QuantFormat w : kWideFormats) {
+    for (const int64_t m : {1, 2, 3, 4, 5, 6, 7, 8, 23}) {
+      expect_model_product(random, QuantFormat::int8, m, 545, 65, w);
+    }
+  }
+}
+
+TEST(WideWeights, NarrowLanesNeverOverflow) {
+  constexpr int64_t kDepth = 1056;
+  for_each_isa([&] {
+    for (const QuantFormat format : kWideFormats) {
+      const int most = largest_integer(format);
+      for (const int w : {-most - 1, most, -most + 14, most - 15}) {
+        for (const auto& [x, m] : {std::pair{-128, 1}, {127, 1}, {-128, 13}, {127, 13}}) {
+          EXPECT_TRUE(sums_to(static_cast<double>(kDepth * x * w), QuantFormat::int8, m, kDepth, 32,
+                              static_cast<uint8_t>(x), static_cast<uint8_t>(w), format));
+        }
+      }
+    }
+  });
+}
+
+TEST(WideWeights, TheLongestRowIsExactAndALongerOneRefused) {
+  SKIP_IF_SCALED_DOWN();
+  for (const auto& [format, least, k] : {std::tuple{QuantFormat::int5, -16, 1048575},
+                                         {QuantFormat::int6, -32, 524287},
+                                         {QuantFormat::int8, -128, 131071}}) {
+    const auto sums_over = [&, format = format, least = least](int64_t depth) {
+      return sums_to(-128.0 * least * static_cast<double>(depth), QuantFormat::int8, 1, depth, 32,
+                     0x80, static_cast<uint8_t>(least), format);
+    };
+    const int64_t longest = k;
+    for_each_isa([&] { EXPECT_TRUE(sums_over(longest)); });
+    EXPECT_TRUE(
+        refuses(Error::Kind::value, {std::to_string(longest)}, [&] { sums_over(longest + 1); }));
+  }
+}
+
+ConstVector vector_of(const std::vector<int64_t>& values) {
+  return ConstVector::contiguous(values.data(), DType::i64, std::ssize(values));
+}
+
+std::vector<int64_t> random_rows(Random& random, int64_t count, int64_t height) {
+  std::vector<int64_t> rows(static_cast<size_t>(count));
+  for (int64_t& row : rows) row = random.between(0, height - 1);
+  return rows;
+}
+
+TEST(RowLookup, ReadsChosenRowsOfPlainAndPackedWeights) {
+  for_seeds(60, [](Random& random) {
+    const QuantFormat format = random.pick(kWeightFormats);
+    const int64_t height = random.between(1, 40);
+    const Codes w = random_codes(random, format, height, random_size(random, 1100));
+    const QuantInput plain(w, random.pick(kOutputStorages));
+    const GuardedPack packed(plain, random.pick({Flush::front, Flush::back}));
+    const Output all(height, w.cols);
+    dequantize(packed.view(), all);
+    EXPECT_TRUE(all.holds(model_dequantize(w)));
+
+    const std::vector<int64_t> rows = random_rows(random, random.between(0, 5), height);
+    const auto expect_rows = [&](const auto& q) {
+      const Output out(Values(std::ssize(rows), w.cols, 7), DType::f32,
+                       random.pick(kOutputStorages));
+      dequantize(q, out, vector_of(rows));
+      EXPECT_TRUE(out.holds(model_dequantize(rows_of(w, rows))));
+    };
+    expect_rows(plain.view());
+    expect_rows(packed.view());
+  });
+}
+
+TEST(GroupedQuantMatmul, GivesEachRowTheBitsOfTheDenseProduct) {
+  for_seeds(60, [](Random& random) {
+    const QuantFormat format = random.pick(kWeightFormats);
+    const int64_t k = random_size(random, 600);
+    const int64_t n = random_size(random, 70);
+    std::vector<int64_t> sizes(static_cast<size_t>(random.between(1, 5)));
+    for (int64_t& size : sizes) size = random.pick({0, 0, 1, 2, 7, 19});
+    const int64_t height = std::reduce(sizes.begin(), sizes.end()) + random.between(0, 2);
+    const Codes tokens =
+        random_codes(random, format == QuantFormat::mxfp4 ? format : QuantFormat::int8, 6, k);
+    const std::vector<int64_t> rows = random_rows(random, height, 6);
+    GroupedQuantOptions options{.zero_invalid = random.one_in(2)};
+    if (random.one_in(2)) options.rows = vector_of(rows);
+    const QuantInput x(options.rows ? tokens : rows_of(tokens, rows), random.pick(kOutputStorages));
+
+    Values expected(height, n, options.zero_invalid ? 0 : 7);
+    std::vector<QuantInput> inputs;
+    std::vector<PackedQuantized> packs;
+    size_t first = 0;
+    for (const int64_t size : sizes) {
+      const Codes w = random_codes(random, format, n, k);
+      const auto own = std::span(rows).subspan(first, static_cast<size_t>(size));
+      expected.paste(static_cast<int64_t>(first), 0, model_quant_matmul(rows_of(tokens, own), w));
+      first += own.size();
+      packs.emplace_back(inputs.emplace_back(w).view());
+    }
+    const auto expect_product = [&](const auto& weights) {
+      const Output out(Values(height, n, 7), DType::f32, random.pick(kOutputStorages));
+      grouped_quant_matmul(x, weights, vector_of(sizes), out, options);
+      EXPECT_TRUE(out.holds(expected));
+    };
+    for_each_isa([&] {
+      set_num_threads(random.pick({1, 2, 5}));
+      expect_product(std::vector<ConstQuantized>(inputs.begin(), inputs.end()));
+      expect_product(std::vector<PackedQuantizedView>(packs.begin(), packs.end()));
+    });
+  });
+}
+
+TEST(GroupedQuantMatmul, RefusesBadArguments) {
+  const QuantInput x(uniform_codes(QuantFormat::int8, 3, 8, 1));
+  const PackedQuantized w(QuantInput(uniform_codes(QuantFormat::int5, 5, 8, 1)));
+  const Output out(Values(3, 5, 7), DType::f32);
+  const auto refused = [&](std::initializer_list<std::string_view> words,
+                           const std::vector<PackedQuantizedView>& weights,
+                           const std::vector<int64_t>& sizes,
+                           const std::vector<int64_t>& rows = {0, 1, 2}) {
+    return refuses(Error::Kind::value, words, [&] {
+      grouped_quant_matmul(x, weights, vector_of(sizes), out, {.rows = vector_of(rows)});
+    });
+  };
+  EXPECT_TRUE(refused({"wq", "empty"}, {}, {}));
+  EXPECT_TRUE(refused({"group_sizes has 1", "2"}, {w, w}, {3}));
+  EXPECT_TRUE(refused({"group_sizes[1] is -1"}, {w, w}, {1, -1}));
+  EXPECT_TRUE(refused({"sums to 4", "3 rows"}, {w, w}, {2, 2}));
+  EXPECT_TRUE(refused({"rows[2] is 3", "0 to 2"}, {w}, {3}, {0, 1, 3}));
+  EXPECT_TRUE(refused({"out", "[2, 5]"}, {w}, {2}, {0, 1}));
+  EXPECT_TRUE(refused({"wq[1] is int6", "int5"}, {w, {QuantFormat::int6, 5, 8}}, {1, 0}));
+  EXPECT_TRUE(refused({"wq[1]", "[4, 8]"}, {w, {QuantFormat::int5, 4, 8}}, {1, 0}));
+  EXPECT_TRUE(refused({"wq.", "null"}, {w, {QuantFormat::int5, 5, 8}}, {1, 1}));
+  PackedQuantizedView inside = w;
+  inside.scales = out.view().data;
+  EXPECT_TRUE(refused({"overlap", "wq.scales"}, {w, inside}, {1, 1}));
+  EXPECT_TRUE(out.holds(Values(3, 5, 7)));
 }
 
 TEST(QuantMatmul, AZeroTokenGivesTheBias) {
@@ -163,6 +317,33 @@ TEST(PackQuantized, HasTheDocumentedLayout) {
   });
 }
 
+TEST(PackQuantized, WideCodesHaveTheDocumentedLayout) {
+  Random random(1);
+  constexpr int64_t kGroups = 18;
+  for (const QuantFormat format : kWideFormats) {
+    const int bits = traits_of(format).bits;
+    const Codes w = random_codes(random, format, 19, 550);
+    Values codes(1, 2 * kGroups * bits * 64);
+    for (int64_t row = 0; row < 19; ++row) {
+      for (int64_t col = 0; col < w.cols; ++col) {
+        for (int bit = 0; bit < bits; ++bit) {
+          const int64_t place = (col % 32 / 8 * 2 + col % 2) * bits + bit;
+          const int64_t line = (row / 16 * kGroups + col / 32) * bits + place / 8;
+          codes(0, (line * 16 + row % 16) * 4 + col % 8 / 2) +=
+              static_cast<float>((static_cast<int>(w.bytes(row, col)) >> bit & 1) << place % 8);
+        }
+      }
+    }
+    ASSERT_EQ(packed_code_bytes(format, 19, 550), codes.cols);
+    for_each_isa([&] {
+      const Output to_codes(Values(1, codes.cols, 9), DType::u8);
+      const Output to_scales(1, 32);
+      pack_into(QuantInput(w), to_codes.view().data, to_scales.view().data);
+      EXPECT_TRUE(to_codes.holds(codes));
+    });
+  }
+}
+
 TEST(QuantMatmul, RefusesBadArguments) {
   const QuantInput x(uniform_codes(QuantFormat::int4, 3, 8, 1));
   const QuantInput w(uniform_codes(QuantFormat::int4, 5, 8, 1));
@@ -172,7 +353,9 @@ TEST(QuantMatmul, RefusesBadArguments) {
                    [&] { quant_matmul(x, QuantInput(weights).view(), out); });
   };
   EXPECT_TRUE(refused({"int4", "mxfp4"}, uniform_codes(QuantFormat::mxfp4, 5, 8, 1)));
-  EXPECT_TRUE(refused({"wq is int8"}, uniform_codes(QuantFormat::int8, 5, 8, 1)));
+  EXPECT_TRUE(refuses(Error::Kind::value, {"xq is int5", "int8 x int5"}, [&] {
+    quant_matmul(QuantInput(uniform_codes(QuantFormat::int5, 3, 8, 1)), w.view(), out);
+  }));
   EXPECT_TRUE(refused({"[5, 7]", "8 columns"}, uniform_codes(QuantFormat::int4, 5, 7, 1)));
   EXPECT_TRUE(refused({"out", "[3, 4]"}, uniform_codes(QuantFormat::int4, 4, 8, 1)));
   const Input bias(Values(1, 4), DType::f32);

@@ -44,6 +44,14 @@ TEST(Quantize, MatchesTheModelInEveryLayout) {
   });
 }
 
+TEST(WideWeights, AreQuantizedAsInTheModel) {
+  for_seeds(20, [](Random& random) {
+    const QuantFormat format = random.pick({QuantFormat::int5, QuantFormat::int6});
+    const Values x = random_values(random, DType::f32, 3, random_size(random, 300));
+    expect_model_codes(x, format, random_options(random, format));
+  });
+}
+
 TEST(Quantize, CoversEveryExponent) {
   for_seeds(6, [](Random& random) {
     Values x = random_values(random, DType::f32, 280, 40);

@@ -69,7 +69,9 @@ void quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions&
   cuda::quantize(stream_for(x), x, out, options);
 }
 
-void dequantize(const ConstQuantized& q, const Matrix& out) {
+/// CUDA cannot choose rows, and the tests that do so are not run here.
+void dequantize(const ConstQuantized& q, const Matrix& out,
+                const std::optional<ConstVector>& /*rows*/) {
   cuda::dequantize(stream_for(out), q, out);
 }
 

@@ -157,6 +157,8 @@ ROWS = {
     "dot": lambda session, _dtype: dot.against_peers(1000, session, "float32"),
     "flat": lambda *args: flat_quant.against_peers(TOKENS, *args, compiled=False),
     "flat-mxfp4": lambda *args: flat_quant.mxfp4_against_int4(TOKENS, *args),
+    "int5": lambda *args: quant.from_codes(QUANTIZED, "int8", *args, weights="int5"),
+    "experts": lambda *args: quant.experts(matmul.Shape(20, 256, 64), "int6", *args),
     "layer": lambda *args: quant.whole_layer(QUANTIZED, "int8", *args),
     "orders": lambda *args: orders.each_order(DENSE, 16, *args),
     "entries": lambda *args: growth.more_entries("grouped_matmul", BATCH, *args),

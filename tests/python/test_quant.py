@@ -26,16 +26,19 @@ from support import (
 )
 
 import slantile as st
+from slantile._formats import format_named
 from slantile.cli import main
 
 FORMATS = ("int4", "int8", "mxfp4")
+WIDE_FORMATS = ("int5", "int6", "int8")
+WEIGHT_FORMATS = ("int4", *WIDE_FORMATS, "mxfp4")
 formats = strategies.sampled_from(FORMATS)
 dtypes = strategies.sampled_from(DTYPES)
 
 
 def codes_of(q):
     """One for each value: signed for the integer formats, and the four bits for mxfp4."""
-    if q.format == "int8":
+    if q.format in WIDE_FORMATS:
         return q.codes.astype(np.int64)
     pairs = np.stack([q.codes & 15, q.codes >> 4], axis=-1).astype(np.int64)
     nibbles = pairs.reshape(q.shape[0], 2 * q.codes.shape[1])[:, : q.shape[1]]
@@ -52,7 +55,9 @@ def weights_for(w, format):
     return st.quantize(w, "int4" if format == "int8" else format)
 
 
-@pytest.mark.parametrize(("format", "qmax"), [("int4", 7), ("int8", 127)])
+@pytest.mark.parametrize(
+    ("format", "qmax"), [("int4", 7), ("int5", 15), ("int6", 31), ("int8", 127)]
+)
 @pytest.mark.parametrize("clip_ratio", [1.0, 0.83])
 def test_integer_codes_follow_the_formula(isa, format, qmax, clip_ratio):
     x = random((9, 301), F32)
@@ -190,10 +195,83 @@ def test_packed_weights_stay_four_bits_wide_and_pickle(format):
     assert_same_bits(st.quant_matmul(xq, copy), st.quant_matmul(xq, wq))
 
 
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+def test_given_integers_multiply_exactly(isa, bits):
+    rng = np.random.default_rng(bits)
+    x = rng.integers(-128, 128, (9, 701), np.int8)
+    w = rng.integers(-(1 << bits - 1), 1 << bits - 1, (70, 701), np.int8)
+    scales = np.exp2(rng.integers(-3, 3, 70)).astype(F32)
+    wq = st.Quantized.from_integers(w, scales, f"int{bits}")
+    np.testing.assert_array_equal(st.dequantize(wq), w * scales[:, None])
+    packed = st.pack(wq)
+    assert packed.codes.nbytes == 80 * 704 * bits // 8
+    product = st.quant_matmul(st.Quantized.from_integers(x, np.ones(9, F32), "int8"), packed)
+    np.testing.assert_array_equal(product, (wide(x) @ wide(w).T * scales).astype(F32))
+
+
+@pytest.mark.parametrize("format", WEIGHT_FORMATS)
+def test_packed_weights_are_read_from_a_mapped_file(tmp_path, format):
+    wq = st.quantize(random((37, 70)), format)
+    packed, mapped = st.pack(wq), []
+    assert (packed.codes.shape, packed.scales.shape) == format_named(format).packed_shapes(37, 70)
+    for name in ("codes", "scales"):
+        np.save(tmp_path / name, getattr(packed, name))
+        mapped.append(np.load(tmp_path / f"{name}.npy", mmap_mode="r"))
+    table, ids = st.PackedQuantized(*mapped, format, (37, 70)), [36, 0, 17, 36]
+    assert_same_bits(st.dequantize(table), st.dequantize(wq))
+    assert_same_bits(st.dequantize(table, rows=ids), st.dequantize(wq)[ids])
+    assert_same_bits(st.dequantize(wq, rows=np.array(ids, np.uint8)), st.dequantize(wq)[ids])
+
+
+def test_pickled_packed_weights_state_their_version(monkeypatch):
+    packed = st.pack(st.quantize(random((5, 40)), "int5"))
+    saved = pickle.dumps(packed)
+    assert_same_codes(pickle.loads(saved), packed)
+    with monkeypatch.context() as later:
+        later.setattr("slantile._quant.PACKED_VERSION", 2)
+        saved = pickle.dumps(packed)
+    with pytest.raises(ValueError, match="layout version 2"):
+        pickle.loads(saved)
+
+
+@pytest.mark.parametrize("format", WEIGHT_FORMATS)
+def test_grouped_rows_have_the_bits_of_quant_matmul(format):
+    x_format = "mxfp4" if format == "mxfp4" else "int8"
+    x, sizes = random((6, 70)), [0, 3, 0, 14, 1]
+    rows = np.random.default_rng(0).integers(0, 6, 20)
+    plain = [st.quantize(random((40, 70), seed=seed), format) for seed in range(1, 6)]
+    xq, expected = st.quantize(x, x_format), np.zeros((20, 40), BF16)
+    for row, group in enumerate(np.repeat(range(5), sizes)):
+        expected[row] = st.quant_matmul(xq, plain[group], out_dtype=BF16)[rows[row]]
+    problem = {"m": 6, "k": 70, "n": 40, "batch": 3, "a_format": x_format, "b_format": format}
+    for weights in plain, [st.pack(w) for w in plain]:
+        for plan in None, *st.candidates(op="grouped_quant_matmul", **problem):
+            result = st.grouped_quant_matmul(
+                xq, weights, sizes, rows=rows, out_dtype=BF16, plan=plan
+            )
+            assert_same_bits(result, expected)
+        out = np.ones((20, 40), BF16)
+        assert (
+            st.grouped_quant_matmul(st.quantize(x[rows], x_format), weights, sizes, out=out) is out
+        )
+        assert_same_bits(out[:18], expected[:18])
+        assert (out[18:] == 1).all()
+
+
+@pytest.mark.parametrize("b_layout", ["col", "nz"])
+def test_the_grouped_product_can_be_tuned(b_layout):
+    problem = {"op": "grouped_quant_matmul", "m": 3, "k": 70, "n": 40, "batch": 4}
+    problem |= {"b_format": "int5", "b_layout": b_layout}
+    assert not st.plan(**problem).tuned
+    assert st.tune(**problem) == st.plan(**problem)
+    assert st.plan(**problem).tuned
+
+
 X, P1, P2 = random((2, 12)), random((3, 3)), random((4, 4))
 Q = st.quantize(X)
 PACKED = st.pack(Q)
-replace = dataclasses.replace
+LEVELS = np.arange(24, dtype=np.int8).reshape(2, 12)
+replace, from_integers = dataclasses.replace, st.Quantized.from_integers
 
 
 @pytest.mark.parametrize(
@@ -223,7 +301,22 @@ replace = dataclasses.replace
             TypeError,
             "q.scales is float64",
         ),
-        (lambda: st.pack(st.quantize(X, "int8")), ValueError, "wq is int8"),
+        (lambda: st.quant_matmul(st.quantize(X, "int5"), Q), ValueError, "xq is int5"),
+        (
+            lambda: st.dequantize(PACKED, rows=[0, 2]),
+            ValueError,
+            r"rows\[1\] is 2; expected 0 to 1",
+        ),
+        (lambda: st.dequantize(PACKED, rows=[-1]), ValueError, r"rows\[0\] is -1"),
+        (lambda: st.dequantize(Q, rows=X[0]), TypeError, "rows is bfloat16"),
+        (lambda: st.grouped_quant_matmul(Q, Q, [2]), TypeError, "wq is .*expected a list"),
+        (lambda: st.grouped_quant_matmul(Q, [], []), ValueError, "wq is an empty list"),
+        (lambda: st.grouped_quant_matmul(Q, [Q, Q], [2]), ValueError, "group_sizes has 1"),
+        (lambda: st.grouped_quant_matmul(Q, [PACKED, Q], [1, 1]), TypeError, r"wq\[1\].*Packed"),
+        (lambda: from_integers(LEVELS, Q.scales, "int5"), ValueError, "0 to 23.*-16 to 15"),
+        (lambda: from_integers(LEVELS, Q.scales, "mxfp4"), ValueError, "format is 'mxfp4'"),
+        (lambda: from_integers(LEVELS, Q.scales[:1], "int6"), ValueError, r"scales \[1\]"),
+        (lambda: from_integers(X, Q.scales, "int6"), TypeError, "levels is bfloat16"),
         (lambda: st.quant_matmul(PACKED, Q), TypeError, "xq is of type .*PackedQuantized"),
         (lambda: st.quant_matmul(Q, st.quantize(X, "mxfp4")), ValueError, "int4 and wq is mxfp4"),
         (lambda: st.quant_matmul(Q, st.quantize(P2)), ValueError, "12 columns"),

@@ -34,7 +34,7 @@ Shape scale_shape(const QuantizedArrays& q) {
 std::pair<Shape, Shape> packed_shapes(const QuantizedArrays& q) {
   const int64_t strips = (q.rows + kBlockWidth - 1) / kBlockWidth;
   const int64_t blocks = (q.cols + kMxBlock - 1) / kMxBlock;
-  return {{strips, 4 * blocks, kBlockWidth, 4},
+  return {{strips, traits_of(q.format).bits * blocks, kBlockWidth, 4},
           has_group_scales(q.format) ? Shape{strips, blocks, kBlockWidth}
                                      : Shape{strips, kBlockWidth, size_of(DType::f32)}};
 }
@@ -122,6 +122,10 @@ QuantizedArrays import_quantized(nb::handle object, const std::string& name, Dev
 
 QuantizedArrays import_packed_quantized(nb::handle object, const std::string& name,
                                         Device& device) {
+  if (!is_packed_quantized(object)) {
+    refuse(Error::Kind::type, name,
+           "is of type " + text_of(nb::inst_name(object)) + "; expected a PackedQuantized");
+  }
   QuantizedArrays q = import_fields(object, name, device);
   const auto [codes, scales] = packed_shapes(q);
   expect_shapes(q, name, codes, scales);
@@ -150,6 +154,11 @@ nb::object pack_quantized(nb::handle wq) {
     Quantized none = w.view();
     none.codes.rows = none.scales.rows = 0;
     pack_into(none, nullptr, nullptr);
+    if (has_byte_codes(w.format)) {
+      refuse(Error::Kind::value, "wq",
+             "is " + std::string(name_of(w.format)) +
+                 ", for which CUDA has no kernel; pack and multiply it on the CPU");
+    }
     return call_cuda_helper("pack_quantized", wq);
   }
   // The arrays wrap the library's own memory, which is aligned to a cache line and uses huge pages.

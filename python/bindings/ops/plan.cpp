@@ -70,9 +70,10 @@ using OptionalName = std::optional<std::string_view>;
 
 /// Weights default to the first format of the table that multiplies with the activations.
 void import_formats(Problem& problem, OptionalName a_format, OptionalName b_format) {
-  if ((a_format || b_format) && problem.op != Operator::quant_matmul) {
+  if ((a_format || b_format) && !is_quantized(problem.op)) {
     refuse(Error::Kind::value, a_format ? "a_format" : "b_format",
-           "is given for " + std::string(name_of(problem.op)) + "; only quant_matmul has formats");
+           "is given for " + std::string(name_of(problem.op)) +
+               "; only quant_matmul has formats, and its grouped form");
   }
   if (a_format) problem.a_format = parse_quant_format(*a_format);
   if (b_format) {

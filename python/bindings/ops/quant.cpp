@@ -1,5 +1,7 @@
-// flat_quant, quantize, dequantize and quant_matmul.
+// flat_quant, quantize, dequantize, quant_matmul and grouped_quant_matmul.
 #include <nanobind/stl/optional.h>
+
+#include <algorithm>
 
 #include "interop/device.hpp"
 #include "interop/operand.hpp"
@@ -116,37 +118,65 @@ PyQuantized call_quantize(nb::handle x, nb::handle format, float clip_ratio, flo
   return finish(out);
 }
 
-PyArray call_dequantize(const PyQuantized& q) {
-  Device device;
-  const QuantizedArrays from = import_quantized(q, "q", device);
-  const Array out = allocate(from.codes, Shape{from.rows, from.cols}, DType::f32);
-  device.run([&] { dequantize(from.view(), out.matrix("out")); },
-             [&](const cuda::Stream& stream) {
-               cuda::dequantize(stream, from.view(), out.matrix("out"));
-             });
+using PyWeights = Annotated<"slantile._quant.Quantized | slantile._quant.PackedQuantized">;
+
+QuantizedArrays import_weights(nb::handle object, bool packed, const std::string& name,
+                               Device& device) {
+  return packed ? import_packed_quantized(object, name, device)
+                : import_quantized(object, name, device);
+}
+
+/// The argument `rows`, with the array that keeps its memory alive.
+struct RowIndices {
+  RowIndices(nb::handle object, Device& device) {
+    if (object.is_none()) return;
+    array = import_indices(object, "rows", device);
+    view = array.vector("rows");
+  }
+
+  [[nodiscard]] int64_t size_or(int64_t all) const { return view ? view->size : all; }
+
+  Array array;
+  std::optional<ConstVector> view;
+};
+
+PyArray call_dequantize(const PyWeights& q, nb::handle rows) {
+  const bool packed = is_packed_quantized(q);
+  Device device = packed || !rows.is_none() ? Device::cpu_only() : Device();
+  const QuantizedArrays from = import_weights(q, packed, "q", device);
+  const RowIndices chosen(rows, device);
+  const Array out = allocate(from.codes, Shape{chosen.size_or(from.rows), from.cols}, DType::f32);
+  const Matrix to = out.matrix("out");
+  device.run(
+      [&] {
+        packed ? dequantize(from.packed_view(), to, chosen.view)
+               : dequantize(from.view(), to, chosen.view);
+      },
+      [&](const cuda::Stream& stream) { cuda::dequantize(stream, from.view(), to); });
   return finish(out);
 }
 
-using PyWeights = Annotated<"slantile._quant.Quantized | slantile._quant.PackedQuantized">;
+/// The caller's `out`, or a new one of this shape that follows `like`.
+Array product_output(const Array& like, const Shape& shape, nb::handle out, nb::handle out_dtype,
+                     Device& device) {
+  if (nb::isinstance<nb::list>(out) || nb::isinstance<nb::tuple>(out)) {
+    refuse(Error::Kind::type, "out", "is a list; expected an array");
+  }
+  if (!out.is_none()) return import_output(out, out_dtype, device).front();
+  return allocate(like, shape,
+                  out_dtype.is_none() ? DType::f32 : parse_dtype(out_dtype, "out_dtype"));
+}
 
 PyArray call_quant_matmul(const PyQuantized& xq, const PyWeights& wq, nb::handle bias,
                           nb::handle out, nb::handle out_dtype, const PyPlan& plan) {
   Device device;
   const QuantizedArrays x = import_quantized(xq, "xq", device);
   const bool packed = is_packed_quantized(wq);
-  const QuantizedArrays w =
-      packed ? import_packed_quantized(wq, "wq", device) : import_quantized(wq, "wq", device);
+  const QuantizedArrays w = import_weights(wq, packed, "wq", device);
   const std::optional<Array> bias_array = import_optional(bias, "bias", device);
   QuantMatmulOptions options{.plan = import_plan(plan)};
   if (bias_array) options.bias = bias_array->vector("bias");
-  if (nb::isinstance<nb::list>(out) || nb::isinstance<nb::tuple>(out)) {
-    refuse(Error::Kind::type, "out", "is a list; expected an array");
-  }
-  const Array result =
-      out.is_none()
-          ? allocate(x.codes, Shape{x.rows, w.rows},
-                     out_dtype.is_none() ? DType::f32 : parse_dtype(out_dtype, "out_dtype"))
-          : import_output(out, out_dtype, device).front();
+  const Array result = product_output(x.codes, {x.rows, w.rows}, out, out_dtype, device);
   const auto multiply_by = [&](const auto& weights) {
     const Matrix to = result.matrix("out");
     device.run([&] { quant_matmul(x.view(), weights, to, options); },
@@ -158,6 +188,58 @@ PyArray call_quant_matmul(const PyQuantized& xq, const PyWeights& wq, nb::handle
     multiply_by(w.packed_view());
   } else {
     multiply_by(w.view());
+  }
+  return finish(result);
+}
+
+using PyWeightList = Annotated<
+    "collections.abc.Sequence[slantile._quant.Quantized | slantile._quant.PackedQuantized]">;
+
+/// Whether an element is there and is not zero. The operator checks its type and its value.
+bool is_set(const ConstVector& sizes, int64_t index) {
+  return index < sizes.size && std::any_of(sizes.at(index), sizes.at(index) + size_of(sizes.dtype),
+                                           [](std::byte each) { return each != std::byte{}; });
+}
+
+PyArray call_grouped_quant_matmul(const PyQuantized& xq, const PyWeightList& wq,
+                                  nb::handle group_sizes, nb::handle rows, nb::handle out,
+                                  nb::handle out_dtype, const PyPlan& plan) {
+  Device device = Device::cpu_only();
+  const QuantizedArrays x = import_quantized(xq, "xq", device);
+  if (!nb::isinstance<nb::list>(wq) && !nb::isinstance<nb::tuple>(wq)) {
+    refuse(Error::Kind::type, "wq",
+           "is of type " + text_of(nb::inst_name(wq)) + "; expected a list of weights");
+  }
+  const nb::tuple entries{nb::handle(wq)};
+  const Array size_array = import_indices(group_sizes, "group_sizes", device);
+  const ConstVector sizes = size_array.vector("group_sizes");
+  const RowIndices chosen(rows, device);
+
+  // Importing every expert would take longer than one token's product. So the first stands in for
+  // those without rows, which are never read.
+  const bool packed = entries.size() > 0 && is_packed_quantized(entries[0]);
+  std::vector<QuantizedArrays> imported;
+  std::vector<size_t> places(entries.size());
+  for (size_t group = 0; group < entries.size(); ++group) {
+    if (group > 0 && !is_set(sizes, static_cast<int64_t>(group))) continue;
+    places[group] = imported.size();
+    imported.push_back(
+        import_weights(entries[group], packed, "wq[" + std::to_string(group) + "]", device));
+  }
+  const Shape shape{chosen.size_or(x.rows), imported.empty() ? 0 : imported.front().rows};
+  const Array result = product_output(x.codes, shape, out, out_dtype, device);
+  const GroupedQuantOptions options{chosen.view, out.is_none(), import_plan(plan)};
+  const auto multiply_by = [&](const auto& view_of) {
+    std::vector<decltype(view_of(x))> views;
+    views.reserve(places.size());
+    for (const size_t place : places) views.push_back(view_of(imported[place]));
+    without_gil(
+        [&] { grouped_quant_matmul(x.view(), views, sizes, result.matrix("out"), options); });
+  };
+  if (packed) {
+    multiply_by([](const QuantizedArrays& w) { return w.packed_view(); });
+  } else {
+    multiply_by([](const QuantizedArrays& w) { return ConstQuantized(w.view()); });
   }
   return finish(result);
 }
@@ -187,6 +269,7 @@ nb::typed<nb::dict, nb::str, nb::any> describe_formats() {
     }
     nb::dict fields;
     fields["bits"] = kFormats[row].bits;
+    fields["codebook"] = has_codebook(format);
     fields["group"] = kFormats[row].group;
     fields["code_dtype"] = name_of(code_dtype(format));
     fields["scale_dtype"] = name_of(scale_dtype(format));
@@ -209,14 +292,22 @@ void bind_quant(nb::module_& module) {
   module.def("quantize", &call_quantize, "x"_a.none(), "format"_a = "int4", nb::kw_only(),
              "clip_ratio"_a = 1.0F, "dst_max"_a = 0.0F,
              "Quantise the rows of `x` [..., H] to a format such as 'int4', 'int8' or 'mxfp4'.");
-  module.def("dequantize", &call_dequantize, "q"_a.none(),
-             "The float32 values that a Quantized stands for.");
+  module.def("dequantize", &call_dequantize, "q"_a.none(), nb::kw_only(), "rows"_a = nb::none(),
+             "The float32 values that a Quantized or a PackedQuantized stands for.\n\n"
+             "With `rows`, a vector of integers, it returns only those rows: an embedding lookup.");
   module.def("quant_matmul", &call_quant_matmul, "xq"_a.none(), "wq"_a.none(), nb::kw_only(),
              "bias"_a = nb::none(), "out"_a = nb::none(), "out_dtype"_a = nb::none(),
              "plan"_a = nb::none(),
              "dequantize(xq) @ dequantize(wq).T + bias, on integer dot products.\n\n"
              "`wq` is [O, H], and may be packed. The result has the type `out_dtype` (default: "
              "that of `out`, else float32).");
+  module.def(
+      "grouped_quant_matmul", &call_grouped_quant_matmul, "xq"_a.none(), "wq"_a.none(),
+      "group_sizes"_a.none(), nb::kw_only(), "rows"_a = nb::none(), "out"_a = nb::none(),
+      "out_dtype"_a = nb::none(), "plan"_a = nb::none(),
+      "quant_matmul of the next group_sizes[g] rows with wq[g] [O, H], for each g.\n\n"
+      "With `rows`, row i of the product takes row rows[i] of `xq`. Rows past the last group\n"
+      "are left alone in `out`, or zero in a new result.");
   module.def("plan", &call_flat_plan, nb::kw_only(), "op"_a, "tokens"_a, "m"_a, "n"_a,
              "has_p2"_a = true, "strategy"_a = nb::none(),
              "With op='flat_quant': the FlatPlan that would run on tokens of m x n.");

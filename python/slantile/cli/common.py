@@ -10,7 +10,8 @@ from slantile._formats import FORMATS, weight_format
 _SHORT_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
 DTYPES = tuple(_SHORT_DTYPES.values())
 LAYOUTS = ("row", "col", "nz", "nz_transposed", "strided")
-OPERATORS = ("matmul", "masked_bmm", "grouped_matmul", "quant_matmul")
+QUANT_OPERATORS = ("quant_matmul", "grouped_quant_matmul")
+OPERATORS = ("matmul", "masked_bmm", "grouped_matmul", *QUANT_OPERATORS)
 
 
 def size(text: str) -> int:
@@ -70,11 +71,11 @@ def given_problem_options(args: argparse.Namespace) -> dict[str, Any]:
 def complete_problem(fields: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords for `slantile.plan`: these fields, and defaults for the others that apply."""
     op = fields.get("op", "matmul")
-    for name in FLOAT_OPTIONS if op == "quant_matmul" else QUANT_OPTIONS:
+    for name in FLOAT_OPTIONS if op in QUANT_OPERATORS else QUANT_OPTIONS:
         if name in fields:
             raise ValueError(f"--{name.replace('_', '-')} does not apply to --op {op}")
     defaults: dict[str, Any]
-    if op == "quant_matmul":
+    if op in QUANT_OPERATORS:
         a_format = fields.get("a_format", "int8")
         defaults = {"a_format": a_format, "b_format": weight_format(a_format), "b_layout": "col"}
     else:

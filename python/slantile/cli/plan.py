@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _operands(problem: dict[str, Any]) -> str:
-    if problem["op"] == "quant_matmul":
+    if problem["op"] in common.QUANT_OPERATORS:
         layout = "packed" if problem["b_layout"] == "nz" else "plain"
         return f"a {problem['a_format']}, b {problem['b_format']} {layout}"
     return (

@@ -31,7 +31,7 @@ class _Job:
 
     @property
     def types(self) -> str:
-        quantized = self.problem["op"] == "quant_matmul"
+        quantized = self.problem["op"] in common.QUANT_OPERATORS
         return ("{a_format},{b_format}" if quantized else "{dtype}").format(**self.problem)
 
 
@@ -89,7 +89,7 @@ def _model_problems(
     if config.activation_format:
         quant["a_format"] = config.activation_format
     default_op = "quant_matmul" if config.activation_format else None
-    quantized = given.get("op", default_op) == "quant_matmul"
+    quantized = given.get("op", default_op) in common.QUANT_OPERATORS
     for_quant = {key: value for key, value in given.items() if key not in common.FLOAT_OPTIONS}
     if quantized:
         given = {k: value for k, value in given.items() if k not in ("op", *common.QUANT_OPTIONS)}

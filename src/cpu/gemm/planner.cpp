@@ -267,8 +267,8 @@ class Planner {
 }  // namespace
 
 KernelShape kernel_shape(const Isa& isa, const Problem& problem) {
-  return problem.op == Operator::quant_matmul ? isa.quant->shape
-                                              : BlockGemm(isa, problem.dtype).kernels().shape;
+  return is_quantized(problem.op) ? isa.quant->shape
+                                  : BlockGemm(isa, problem.dtype).kernels().shape;
 }
 
 bool is_ragged(const Problem& problem) {

@@ -26,7 +26,7 @@ class PrefetchList {
 
     const bool blocked = block.blocked == Blocked::cols;
     const int64_t stride = blocked ? block.block_stride : block.row_stride;
-    const int64_t bytes = blocked ? block.rows * kBlockWidth * size : block.cols * size;
+    const int64_t bytes = blocked ? block.rows * block.row_stride : block.cols * size;
     const int64_t each = smaller(ceil_div(bytes, kCacheLine), kMostLines);
     const int64_t pieces = blocked ? ceil_div(block.cols, kBlockWidth) : block.rows;
     int64_t count = 0;

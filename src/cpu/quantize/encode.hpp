@@ -66,8 +66,8 @@ template <class V>
 static void encode_int(const float* values, int64_t count, int bits, float scale,
                        std::byte* codes) {
   using Ints = typename V::Ints;
-  if (bits == 8) {
-    for_each_int_code<V>(values, count, scale, 127,
+  if (bits > 4) {
+    for_each_int_code<V>(values, count, scale, (1 << (bits - 1)) - 1,
                          [&](int64_t at, Ints bytes)
                              SLANTILE_INLINE_LAMBDA { store_lanes(codes + at, bytes); });
   } else {
@@ -128,6 +128,11 @@ static void encode_mx(const float* values, int64_t count, int32_t offset, std::b
     if (static_cast<uint32_t>(scales[block]) != kMxNan) continue;
     __builtin_memset(codes + block * kMxBlock / 2, 0, kMxBlock / 2);
   }
+}
+
+template <class V>
+static consteval EncodeKernels encode_kernels_over() {
+  return {peak<V>, encode_int<V>, encode_mx<V>};
 }
 
 }  // namespace slantile::cpu

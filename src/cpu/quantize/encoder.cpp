@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cpu/quantize/row_loop.hpp"
 #include "format/codes.hpp"
 
 namespace slantile::cpu {
@@ -24,72 +25,6 @@ void write_bytes(const std::byte* from, const Matrix& to, int64_t row, int64_t c
     return;
   }
   for (int64_t i = 0; i < count; ++i) *to.at(row, col + i) = from[i];
-}
-
-/// Calls `body(worker, row)` for each row, on as many threads as the work is worth.
-class RowLoop {
- public:
-  RowLoop(const Context& context, int64_t rows, int64_t cols)
-      : context_(context), rows_(rows), rows_per_draw_(ceil_div(kPiece, cols + kEncodeGroup)) {}
-
-  [[nodiscard]] int64_t workers() const { return workers_; }
-
-  template <class Body>
-  void run(const Body& body) const {
-    context_.parallel_for(draws_, workers_, [&](int64_t worker, int64_t draw) {
-      const Range rows = Range{0, rows_}.piece(draw * rows_per_draw_, rows_per_draw_);
-      for (int64_t row = rows.begin; row < rows.end; ++row) body(worker, row);
-    });
-  }
-
- private:
-  const Context& context_;
-  int64_t rows_;
-  int64_t rows_per_draw_;
-  int64_t draws_ = ceil_div(rows_, rows_per_draw_);
-  int64_t workers_ = std::clamp<int64_t>(draws_, 1, context_.threads);
-};
-
-/// `cols` of a row of 4-bit codes, from an even column on.
-template <class Value>
-void decode_nibbles(const ConstMatrix codes, const Matrix out, int64_t row, Range cols, float scale,
-                    const Value& value) {
-  float table[16];
-  for (uint32_t code = 0; code < 16; ++code) table[code] = value(code) * scale;
-  const std::byte* from = codes.at(row, cols.begin / 2);
-  std::byte* to = out.at(row, cols.begin);
-  for (int64_t i = 0; i < cols.size() / 2; ++i) {
-    const auto byte = static_cast<uint32_t>(from[i * codes.col_stride]);
-    store_unaligned(to + 2 * i * out.col_stride, table[nibble_of(byte, 0)]);
-    store_unaligned(to + (2 * i + 1) * out.col_stride, table[nibble_of(byte, 1)]);
-  }
-  if (cols.size() % 2 != 0) {
-    const auto byte = static_cast<uint32_t>(*codes.at(row, cols.end / 2));
-    store_unaligned(out.at(row, cols.end - 1), table[nibble_of(byte, 0)]);
-  }
-}
-
-void decode_row(const ConstQuantized q, const Matrix out, int64_t row) {
-  const Range all{0, q.cols};
-  if (q.format == QuantFormat::mxfp4) {
-    for (int64_t col = 0; col < q.cols; col += kMxBlock) {
-      const float scale = e8m0_value(static_cast<uint32_t>(*q.scales.at(row, col / kMxBlock)));
-      decode_nibbles(q.codes, out, row, all.piece(col, kMxBlock), scale,
-                     [](uint32_t code) { return e2m1_value(code); });
-    }
-    return;
-  }
-  const float scale = read(F32{}, q.scales.at(row, 0));
-  if (q.format == QuantFormat::int4) {
-    return decode_nibbles(q.codes, out, row, all, scale,
-                          [](uint32_t code) { return static_cast<float>(int4_value(code)); });
-  }
-  const std::byte* from = q.codes.at(row, 0);
-  std::byte* to = out.at(row, 0);
-  for (int64_t col = 0; col < q.cols; ++col) {
-    const auto code = load_unaligned<int8_t>(from + col * q.codes.col_stride);
-    store_unaligned(to + col * out.col_stride, static_cast<float>(code) * scale);
-  }
 }
 
 }  // namespace
@@ -139,13 +74,6 @@ void quantize(const Context& context, const ConstMatrix& x, const Quantized& out
       peak = std::max(peak, encoder.peak(space, load(col).size()));
     }
     for (int64_t col = 0; col < x.cols; col += kPiece) encoder.encode(space, row, load(col), peak);
-  });
-}
-
-void dequantize(const Context& context, const ConstQuantized& q, const Matrix& out) {
-  if (out.empty()) return;
-  RowLoop(context, q.rows(), q.cols).run([&](int64_t /*worker*/, int64_t row) {
-    decode_row(q, out, row);
   });
 }
 

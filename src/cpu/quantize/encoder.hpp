@@ -41,6 +41,5 @@ class Encoder {
 // The arguments have been checked.
 void quantize(const Context& context, const ConstMatrix& x, const Quantized& out,
               const QuantizeOptions& options);
-void dequantize(const Context& context, const ConstQuantized& q, const Matrix& out);
 
 }  // namespace slantile::cpu

@@ -11,7 +11,7 @@ namespace slantile::cpu {
 template <class V>
 static consteval QuantKernels int_kernels_over() {
   const auto kernels_for = []<QuantFormat kX, QuantFormat kW>() {
-    constexpr int64_t kChain = chain_words<V, kX, kW>();
+    constexpr Chain kChain = chain_of<V, kX, kW>();
     return IntKernels{pack_int_row<V, kX, kW>, pack_int_strip<V, kW>,
                       ukernel_int<V, kGrouped<kW>, kChain>, gemv_int<V, kW, kChain>};
   };
@@ -22,7 +22,7 @@ static consteval QuantKernels int_kernels_over() {
 template <class V>
 static consteval QuantKernels quant_kernels_over() {
   QuantKernels kernels = int_kernels_over<V>();
-  kernels.encode = {peak<V>, encode_int<V>, encode_mx<V>};
+  kernels.encode = encode_kernels_over<V>();
   return kernels;
 }
 

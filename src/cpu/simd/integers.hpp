@@ -11,7 +11,9 @@
 //   round(v)                        to the nearest even integer
 //   narrow(a, b, c, d)              their lanes in order as signed bytes, saturating
 //   largest(v)                      the largest i32 lane
-// and with four lanes may provide:
+// It may provide:
+//   kDotsSignedBytes                `dot` reads u as signed too
+// and with four lanes:
 //   high_nibbles(v)                 each byte shifted down by four
 //   kDotsByElement, dot_lane<i>(acc, u, s)   dot with lane i of s in every lane
 //   kDotsSquares, dot_square(acc, u, s)      each half of u and of s is eight bytes; adds the
@@ -23,6 +25,9 @@
 #include "format/codes.hpp"
 
 namespace slantile::cpu {
+
+template <class V>
+concept DotsSignedBytes = V::kDotsSignedBytes;
 
 template <class V>
 concept DotsByElement = V::kDotsByElement;

@@ -5,9 +5,13 @@
 
 namespace slantile::cuda {
 
+/// Whether the kernels can read and write codes of this width.
+constexpr bool has_code_width(QuantFormat format) { return 8 % traits_of(format).bits == 0; }
+
 /// Whether `quantize_rows` and `transform_and_quantize` can write this format.
 constexpr bool has_encoder(QuantFormat format) {
-  return format == QuantFormat::mxfp4 || (!has_codebook(format) && !has_group_scales(format));
+  return format == QuantFormat::mxfp4 ||
+         (has_code_width(format) && !has_codebook(format) && !has_group_scales(format));
 }
 
 void quantize_rows(const Device& device, const ConstMatrix& x, const Quantized& out,

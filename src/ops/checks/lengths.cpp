@@ -68,6 +68,16 @@ int64_t length_at(std::string_view name, const ConstVector& lengths, int64_t ind
   });
 }
 
+std::vector<int64_t> checked_indices(std::string_view name, const ConstVector& indices,
+                                     int64_t size) {
+  check_lengths(name, indices, indices.size);
+  std::vector<int64_t> copy(static_cast<size_t>(indices.size));
+  for (int64_t i = 0; i < indices.size; ++i) {
+    copy[static_cast<size_t>(i)] = length_at(name, indices, i, size - 1);
+  }
+  return copy;
+}
+
 // Floats are read as integers, so that a caller who flushes denormals gets the same rows.
 void for_each_masked_run(const ConstMatrix& mask, int64_t entry, FunctionRef<void(Range)> visit) {
   const uint64_t infinity = infinity_bits(mask.dtype);

@@ -14,9 +14,9 @@ namespace {
 
 constexpr auto format_at(size_t index) { return static_cast<QuantFormat>(index); }
 
-// The packed layout interleaves 4-bit codes in blocks of kMxBlock.
+// Codes have 4 to 8 bits, a codebook has 16 entries, and a group is that of the packed layout.
 static_assert(std::ranges::all_of(kFormats, [](const FormatTraits& format) {
-  return (format.bits == 4 || !format.for_weights) &&
+  return format.bits >= 4 && format.bits <= (format.codebook[1] != 0 ? 4 : 8) &&
          (format.group == 0 || format.group == kMxBlock);
 }));
 
@@ -127,32 +127,62 @@ void check_factor(std::string_view name, const ConstMatrix& factor, const ConstM
   }
 }
 
-/// `w` gives only the format and the shape; its bytes are `codes` and `scales`.
-void check_product(const ConstQuantized& x, const PackedQuantizedView& w, const ConstMatrix& codes,
-                   const ConstMatrix& scales, const Matrix& out,
-                   const QuantMatmulOptions& options) {
-  check_quantized(kActivations, x);
-  check_format_pair("xq", x.format, "wq", w.format);
-  if (x.cols != w.cols) {
-    fail_value("xq is [", x.rows(), ", ", x.cols, "] and wq is [", w.rows, ", ", w.cols,
-               "]; expected wq to have ", x.cols, " columns");
-  }
-  check_exact_depth("xq", x.cols, x.format, w.format);
-  check_output("out", out);
-  check_shape("out", out, x.rows(), w.rows);
-  if (options.bias) check_bias(*options.bias, w.rows);
-  check_no_aliasing(out, {{kActivations.codes, x.codes},
-                          {kActivations.scales, x.scales},
-                          {kWeights.codes, codes},
-                          {kWeights.scales, scales},
-                          {"bias", as_row(options.bias.value_or(ConstVector{}))}});
-}
-
 template <class View>
 View checked_bytes(std::string_view name, typename View::Data data, int64_t count) {
   const View bytes = View::row_major(data, DType::u8, 1, count);
   check_view(name, bytes);
   return bytes;
+}
+
+/// Checks the views of `q`, and that `out` lies apart from them.
+void check_apart(const Names& names, const ConstQuantized& q, const Matrix& out) {
+  check_quantized(names, q);
+  check_no_aliasing(out, {{names.codes, q.codes}, {names.scales, q.scales}});
+}
+
+void check_apart(const Names& names, const PackedQuantizedView& q, const Matrix& out) {
+  const int64_t code_bytes = packed_code_bytes(q.format, q.rows, q.cols);
+  const int64_t scale_bytes = packed_scale_bytes(q.format, q.rows, q.cols);
+  check_no_aliasing(
+      out, {{names.codes, checked_bytes<ConstMatrix>(names.codes, q.codes, code_bytes)},
+            {names.scales, checked_bytes<ConstMatrix>(names.scales, q.scales, scale_bytes)}});
+}
+
+int64_t rows_of(const ConstQuantized& q) { return q.rows(); }
+int64_t rows_of(const PackedQuantizedView& q) { return q.rows; }
+
+template <class Rows>
+void check_decoding(const Rows& q, const Matrix& out, const std::optional<ConstVector>& rows) {
+  check_format(kInput.whole, q.format);
+  if (out.dtype != DType::f32) fail_type("out is ", name_of(out.dtype), "; expected float32");
+  check_output("out", out);
+  check_apart(kInput, q, out);
+  check_shape("out", out, rows ? rows->size : rows_of(q), q.cols);
+}
+
+/// Checks all of a product of `rows` rows but the memory of `w`.
+template <class Weights>
+void check_product(const ConstQuantized& x, const Weights& w, int64_t rows, const Matrix& out) {
+  check_weight_format(w.format);
+  check_output("out", out);
+  check_apart(kActivations, x, out);
+  check_format_pair("xq", x.format, "wq", w.format);
+  if (x.cols != w.cols) {
+    fail_value("xq is [", x.rows(), ", ", x.cols, "] and wq is [", rows_of(w), ", ", w.cols,
+               "]; expected wq to have ", x.cols, " columns");
+  }
+  check_exact_depth("xq", x.cols, x.format, w.format);
+  check_shape("out", out, rows, rows_of(w));
+}
+
+template <class Weights>
+void check_dense_product(const ConstQuantized& x, const Weights& w, const Matrix& out,
+                         const QuantMatmulOptions& options) {
+  check_product(x, w, x.rows(), out);
+  check_apart(kWeights, w, out);
+  if (!options.bias) return;
+  check_bias(*options.bias, out.cols);
+  check_no_aliasing(out, {{"bias", as_row(*options.bias)}});
 }
 
 }  // namespace
@@ -187,12 +217,14 @@ void check_quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOp
   check_options(out.format, options.clip_ratio, options.dst_max);
 }
 
-void check_dequantize(const ConstQuantized& q, const Matrix& out) {
-  check_quantized(kInput, q);
-  if (out.dtype != DType::f32) fail_type("out is ", name_of(out.dtype), "; expected float32");
-  check_output("out", out);
-  check_shape("out", out, q.rows(), q.cols);
-  check_no_aliasing(out, {{kInput.codes, q.codes}, {kInput.scales, q.scales}});
+void check_dequantize(const ConstQuantized& q, const Matrix& out,
+                      const std::optional<ConstVector>& rows) {
+  check_decoding(q, out, rows);
+}
+
+void check_dequantize(const PackedQuantizedView& q, const Matrix& out,
+                      const std::optional<ConstVector>& rows) {
+  check_decoding(q, out, rows);
 }
 
 void check_flat_problem(const FlatProblem& problem) {
@@ -235,7 +267,7 @@ void check_weights(const ConstQuantized& w) {
 void check_pack_into(const ConstQuantized& w, void* codes, void* scales) {
   check_weights(w);
   const auto to_codes =
-      checked_bytes<Matrix>(kOut.codes, codes, packed_code_bytes(w.rows(), w.cols));
+      checked_bytes<Matrix>(kOut.codes, codes, packed_code_bytes(w.format, w.rows(), w.cols));
   const auto to_scales =
       checked_bytes<Matrix>(kOut.scales, scales, packed_scale_bytes(w.format, w.rows(), w.cols));
   check_no_aliasing(to_scales, {{kWeights.codes, w.codes}, {kWeights.scales, w.scales}});
@@ -246,28 +278,51 @@ void check_pack_into(const ConstQuantized& w, void* codes, void* scales) {
 
 void check_quant_matmul(const ConstQuantized& x, const ConstQuantized& w, const Matrix& out,
                         const QuantMatmulOptions& options) {
-  check_weights(w);
-  check_product(x, {w.format, w.rows(), w.cols}, w.codes, w.scales, out, options);
+  check_dense_product(x, w, out, options);
 }
 
 void check_quant_matmul(const ConstQuantized& x, const PackedQuantizedView& w, const Matrix& out,
                         const QuantMatmulOptions& options) {
-  check_weight_format(w.format);
-  const int64_t code_bytes = packed_code_bytes(w.rows, w.cols);
-  const int64_t scale_bytes = packed_scale_bytes(w.format, w.rows, w.cols);
-  check_product(x, w, checked_bytes<ConstMatrix>(kWeights.codes, w.codes, code_bytes),
-                checked_bytes<ConstMatrix>(kWeights.scales, w.scales, scale_bytes), out, options);
+  check_dense_product(x, w, out, options);
+}
+
+template <class Weights>
+void check_grouped_quant_matmul(const ConstQuantized& x, std::span<const Weights> w, int64_t rows,
+                                const Matrix& out) {
+  if (w.empty()) fail_value("wq is an empty list; expected the weights of at least one group");
+  const Weights& first = w.front();
+  check_product(x, first, rows, out);
+  for (const Weights& each : w) {
+    if (each.format == first.format && rows_of(each) == out.cols && each.cols == x.cols) continue;
+    fail_value("wq[", &each - &first, "] is ", name_of(each.format), " [", rows_of(each), ", ",
+               each.cols, "]; expected ", name_of(first.format), " [", out.cols, ", ", x.cols,
+               "], as wq[0] is");
+  }
+}
+
+template void check_grouped_quant_matmul(const ConstQuantized&, std::span<const ConstQuantized>,
+                                         int64_t, const Matrix&);
+template void check_grouped_quant_matmul(const ConstQuantized&,
+                                         std::span<const PackedQuantizedView>, int64_t,
+                                         const Matrix&);
+
+void check_group_weights(const ConstQuantized& w, const Matrix& out) {
+  check_apart(kWeights, w, out);
+}
+void check_group_weights(const PackedQuantizedView& w, const Matrix& out) {
+  check_apart(kWeights, w, out);
 }
 
 }  // namespace slantile::ops
 
 namespace slantile {
 
-int64_t packed_code_bytes(int64_t rows, int64_t cols) {
+int64_t packed_code_bytes(QuantFormat format, int64_t rows, int64_t cols) {
   ops::check_size("wq", rows);
   ops::check_size("wq", cols);
   int64_t bytes = 0;
-  if (__builtin_mul_overflow(round_up(rows, kBlockWidth), round_up(cols, kMxBlock) / 2, &bytes) ||
+  if (__builtin_mul_overflow(round_up(rows, kBlockWidth),
+                             round_up(cols, kMxBlock) / 8 * traits_of(format).bits, &bytes) ||
       bytes > ops::kLargestSize) {
     fail_value("wq is [", rows, ", ", cols, "], which takes more than 2^48 bytes");
   }
@@ -275,7 +330,8 @@ int64_t packed_code_bytes(int64_t rows, int64_t cols) {
 }
 
 int64_t packed_scale_bytes(QuantFormat format, int64_t rows, int64_t cols) {
-  packed_code_bytes(rows, cols);  // This refuses the sizes at which the product would overflow.
+  packed_code_bytes(format, rows,
+                    cols);  // This refuses the sizes at which the product would overflow.
   return round_up(rows, kBlockWidth) * scale_cols(format, cols) * size_of(scale_dtype(format));
 }
 

@@ -8,7 +8,11 @@ namespace slantile::ops {
 inline bool skips_p2(const ConstMatrix& p2) { return p2.rows == 0 && p2.cols == 0; }
 
 void check_quantize(const ConstMatrix& x, const Quantized& out, const QuantizeOptions& options);
-void check_dequantize(const ConstQuantized& q, const Matrix& out);
+/// These check how many `rows` there are, but not their values.
+void check_dequantize(const ConstQuantized& q, const Matrix& out,
+                      const std::optional<ConstVector>& rows = {});
+void check_dequantize(const PackedQuantizedView& q, const Matrix& out,
+                      const std::optional<ConstVector>& rows);
 
 void check_flat_problem(const FlatProblem& problem);
 
@@ -26,12 +30,13 @@ void check_exact_depth(std::string_view x_name, int64_t cols, QuantFormat x, Qua
 /// The Problem that a call of `quant_matmul` poses. Plain weights are stored [N, K], which is
 /// `col`.
 inline Problem quant_problem(int64_t m, int64_t k, int64_t n, QuantFormat x, QuantFormat w,
-                             bool packed) {
+                             bool packed, Operator op = Operator::quant_matmul, int64_t batch = 1) {
   return {.m = m,
           .k = k,
           .n = n,
           .b_layout = packed ? Layout::nz : Layout::col,
-          .op = Operator::quant_matmul,
+          .op = op,
+          .batch = batch,
           .a_format = x,
           .b_format = w};
 }
@@ -44,5 +49,15 @@ void check_quant_matmul(const ConstQuantized& x, const ConstQuantized& w, const 
                         const QuantMatmulOptions& options);
 void check_quant_matmul(const ConstQuantized& x, const PackedQuantizedView& w, const Matrix& out,
                         const QuantMatmulOptions& options);
+
+/// Checks `x`, `out`, and the formats and shapes of the weights, which are ConstQuantized or
+/// PackedQuantizedView. `rows` is the height of the product.
+template <class Weights>
+void check_grouped_quant_matmul(const ConstQuantized& x, std::span<const Weights> w, int64_t rows,
+                                const Matrix& out);
+
+/// Checks the memory of the weights of a group that has rows.
+void check_group_weights(const ConstQuantized& w, const Matrix& out);
+void check_group_weights(const PackedQuantizedView& w, const Matrix& out);
 
 }  // namespace slantile::ops

@@ -67,7 +67,8 @@ Plan measure_quant_matmul(Device& device, const Problem& p, const tuning::OnTria
       bytes(p.m * scale_cols(p.a_format, p.k) * size_of(scale_dtype(p.a_format))), p.a_format, p.m,
       p.k);
   // Packed weights are padded, so their arrays hold plain ones too.
-  const PackedQuantizedView packed{p.b_format, p.n, p.k, bytes(packed_code_bytes(p.n, p.k)),
+  const PackedQuantizedView packed{p.b_format, p.n, p.k,
+                                   bytes(packed_code_bytes(p.b_format, p.n, p.k)),
                                    bytes(packed_scale_bytes(p.b_format, p.n, p.k))};
   const auto plain = ConstQuantized::contiguous(packed.codes, packed.scales, p.b_format, p.n, p.k);
   const Matrix out =
@@ -145,6 +146,9 @@ class CudaBackend final : public tuning::Backend {
 template <class Ask>
 auto on_backend(const Stream& stream, const Problem& given, const Ask& ask) {
   const Problem problem = ops::checked_problem(given);
+  if (problem.op == Operator::grouped_quant_matmul) {
+    fail_value("no CUDA kernel runs grouped_quant_matmul; run it on the CPU");
+  }
   if (is_quantized(problem)) check_has_quant_kernel(problem.a_format, problem.b_format);
   std::invoke_result_t<Ask, const CudaBackend&, const Problem&> result;
   Device::use(stream, [&](Device& device) { result = ask(CudaBackend(device), problem); });

@@ -111,6 +111,9 @@ void quantize(const Stream& stream, const ConstMatrix& x, const Quantized& out,
 
 void dequantize(const Stream& stream, const ConstQuantized& q, const Matrix& out) {
   ops::check_dequantize(q, out);
+  if (!has_code_width(q.format)) {
+    fail_value("no CUDA kernel dequantises ", name_of(q.format), "; run it on the CPU");
+  }
   Device::use(stream, [&](Device& device) { dequantize_rows(device, q, out); });
 }
 

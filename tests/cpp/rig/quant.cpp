@@ -10,13 +10,21 @@ namespace {
 
 constexpr std::array<double, 8> kE2m1{0, 0.5, 1, 1.5, 2, 3, 4, 6};
 
+/// The bits of the formats whose codes have a byte each, and 0 for the others.
+int byte_code_bits(QuantFormat format) {
+  return format == QuantFormat::int8   ? 8
+         : format == QuantFormat::int6 ? 6
+         : format == QuantFormat::int5 ? 5
+                                       : 0;
+}
+
 Codes zeros(QuantFormat format, int64_t rows, int64_t cols) {
-  return {format, cols, Values(rows, format == QuantFormat::int8 ? cols : (cols + 1) / 2),
+  return {format, cols, Values(rows, byte_code_bits(format) != 0 ? cols : (cols + 1) / 2),
           Values(rows, format == QuantFormat::mxfp4 ? (cols + 31) / 32 : 1)};
 }
 
 void put_code(Codes& q, int64_t row, int64_t col, int code) {
-  if (q.format == QuantFormat::int8) {
+  if (byte_code_bits(q.format) != 0) {
     q.bytes(row, col) = static_cast<float>(code & 255);
   } else {
     q.bytes(row, col / 2) += static_cast<float>((code & 15) << (col % 2 * 4));
@@ -28,8 +36,9 @@ Values unscaled(const Codes& q) {
   Values values(q.bytes.rows, q.cols);
   for (int64_t row = 0; row < values.rows; ++row) {
     for (int64_t col = 0; col < q.cols; ++col) {
-      if (q.format == QuantFormat::int8) {
-        values(row, col) = q.bytes(row, col) - (q.bytes(row, col) >= 128 ? 256.0F : 0.0F);
+      if (const int codes = 1 << byte_code_bits(q.format); codes > 1) {
+        const int code = static_cast<int>(q.bytes(row, col)) % codes;
+        values(row, col) = static_cast<float>(code >= codes / 2 ? code - codes : code);
         continue;
       }
       const int code = static_cast<int>(q.bytes(row, col / 2)) >> (col % 2 * 4) & 15;
@@ -58,7 +67,7 @@ float largest_magnitude(const Values& values) {
 }
 
 void quantize_int_row(const Values& x, int64_t row, float clip_ratio, Codes& q) {
-  const float qmax = q.format == QuantFormat::int8 ? 127 : 7;
+  const float qmax = static_cast<float>((1 << std::max(byte_code_bits(q.format), 4)) / 2 - 1);
   const float scale = largest_magnitude(x.block(row, 0, 1, x.cols)) * clip_ratio / qmax;
   q.scales(row, 0) = scale;
   for (int64_t col = 0; col < x.cols && scale > 0; ++col) {
@@ -178,6 +187,15 @@ Codes uniform_codes(QuantFormat format, int64_t rows, int64_t cols, uint8_t byte
   std::fill(q.bytes.data.begin(), q.bytes.data.end(), byte);
   std::fill(q.scales.data.begin(), q.scales.data.end(), format == QuantFormat::mxfp4 ? 127 : 1);
   return q;
+}
+
+Codes rows_of(const Codes& q, std::span<const int64_t> rows) {
+  Codes chosen = zeros(q.format, std::ssize(rows), q.cols);
+  for (int64_t i = 0; const int64_t row : rows) {
+    chosen.bytes.paste(i, 0, q.bytes.block(row, 0, 1, q.bytes.cols));
+    chosen.scales.paste(i++, 0, q.scales.block(row, 0, 1, q.scales.cols));
+  }
+  return chosen;
 }
 
 QuantizeOptions random_options(Random& random, QuantFormat format) {

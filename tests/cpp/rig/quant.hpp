@@ -4,13 +4,21 @@
 
 #include <array>
 #include <optional>
+#include <span>
 
 #include "rig/operand.hpp"
 #include "slantile/quant.hpp"
 
 namespace slantile::rig {
 
+/// The formats that activations can have, on every back end.
 inline constexpr std::array kQuantFormats{QuantFormat::int4, QuantFormat::int8, QuantFormat::mxfp4};
+
+inline constexpr std::array kWeightFormats{QuantFormat::int4, QuantFormat::int5, QuantFormat::int6,
+                                           QuantFormat::int8, QuantFormat::mxfp4};
+
+/// The weights that only the CPU multiplies.
+inline constexpr std::array kWideFormats{QuantFormat::int5, QuantFormat::int6, QuantFormat::int8};
 
 struct Codes {
   QuantFormat format;
@@ -33,6 +41,8 @@ Codes random_codes(Random& random, QuantFormat format, int64_t rows, int64_t col
 
 /// Every byte is `byte`, and every scale stands for 1.
 Codes uniform_codes(QuantFormat format, int64_t rows, int64_t cols, uint8_t byte);
+
+Codes rows_of(const Codes& q, std::span<const int64_t> rows);
 
 QuantizeOptions random_options(Random& random, QuantFormat format);
 

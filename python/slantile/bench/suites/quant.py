@@ -1,10 +1,11 @@
-"""Products with packed 4-bit weights, in three kinds of row.
+"""Products with packed weights of 4 to 8 bits, in four kinds of row.
 
 A row compares only contenders that start from the same input:
 
 - A plain row starts from quantised activations, so nobody's quantisation is timed.
 - A `from-f32` row starts from float32 activations, so everybody's quantisation is timed.
 - A `layer` row also times FlatQuant's transform, which the peers do not have.
+- An `experts` row times `grouped_quant_matmul`, beside one dense product of as many rows.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 
 import slantile as st
+from slantile._formats import FORMATS
 from slantile._model_settings import SCHEMES, Settings
 from slantile.bench.case import Case, Contender
 from slantile.bench.ceilings import INT8, READ
@@ -30,6 +32,16 @@ from slantile.bench.suites.matmul import Shape
 _PREFILL, _BATCH, _DECODE = Shape(512, 4096, 4096), Shape(16, 4096, 14336), Shape(1, 4096, 14336)
 # Rows are named by the format of the activations, which decides the scheme.
 _WEIGHT_FORMATS = {"int8": "int4", "int4": "int4", "mxfp4": "mxfp4"}
+# Rows for other weights, or for the layers of small models, end in both formats.
+_FEW = Shape(8, 4096, 14336)
+_SMALL_LAYERS = ((576, 1536), (1536, 576), (960, 2560), (2560, 960))
+_MORE_SHAPES = {
+    "int4": (_FEW, *(Shape(m, k, n) for m in (1, 8, 512) for k, n in _SMALL_LAYERS)),
+    **dict.fromkeys(("int5", "int6", "int8"), (_PREFILL, _FEW, _DECODE)),
+}
+# Granite 3.1 1B-A400M: gate and up as one product, then down. M counts tokens.
+_EXPERTS, _EXPERTS_OF_A_TOKEN = 32, 8
+_EXPERT_SHAPES = tuple(Shape(m, k, 1024) for m in (512, 1) for k in (1024, 512))
 _GGML_TYPES = {"int4": ("q4_0", "q4_K", "iq4_xs"), "mxfp4": ("mxfp4",)}
 _TORCH_GROUP = 256  # the most weights that may share a scale in torch's int4 kernel
 _CHECKED_TOKENS, _CHECKED_OUTPUTS = 8, 64
@@ -45,8 +57,8 @@ def _copies(shape: Shape, bytes_each: int) -> range:
 def _random_codes(rows: int, cols: int, format: str, seed: int) -> st.Quantized:
     """The scales have so few digits that every peer holds them exactly."""
     rng = np.random.default_rng(seed)
-    if format == "int8":
-        codes: Array = rng.integers(-128, 128, (rows, cols), np.int8)
+    if (bits := FORMATS[format].bits) > 4:
+        codes: Array = rng.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, cols), np.int8)
     else:
         codes = rng.integers(0, 256, (rows, cols // 2), np.uint8)
     if format == "mxfp4":
@@ -56,22 +68,39 @@ def _random_codes(rows: int, cols: int, format: str, seed: int) -> st.Quantized:
     return st.Quantized(codes, scales, format, (rows, cols))
 
 
+def _packed_bytes(wq: st.Quantized) -> int:
+    return sum(map(math.prod, FORMATS[wq.format].packed_shapes(*wq.shape)))
+
+
+def _packed_copies(wq: st.Quantized, count: int) -> list[st.PackedQuantized]:
+    """The copies are adjacent, as a model's layers are. `wq` has whole strips of 16 rows."""
+    many = st.pack(
+        st.Quantized(
+            *(np.concatenate([array] * count) for array in (wq.codes, wq.scales)),
+            wq.format,
+            (count * wq.shape[0], wq.shape[1]),
+        )
+    )
+    parts = zip(np.split(many.codes, count), np.split(many.scales, count), strict=True)
+    return [st.PackedQuantized(codes, scales, wq.format, wq.shape) for codes, scales in parts]
+
+
 class _Operands:
     """The activations and the weights, both quantised and as the float32 values they stand for."""
 
-    def __init__(self, shape: Shape, format: str) -> None:
+    def __init__(self, shape: Shape, format: str, weights: str | None = None) -> None:
         self.shape = shape
         self.xq = _random_codes(shape.m, shape.k, format, seed=1)
         if format != "mxfp4":
             self.xq.scales[:] = self.xq.scales[0]  # oneDNN has one scale for all tokens
-        self.wq = _random_codes(shape.n, shape.k, _WEIGHT_FORMATS[format], seed=2)
+        self.wq = _random_codes(shape.n, shape.k, weights or _WEIGHT_FORMATS[format], seed=2)
         self.x, self.w = st.dequantize(self.xq), st.dequantize(self.wq)
-        self._weight_bytes: int = self.wq.codes.nbytes + self.wq.scales.nbytes
+        self._weight_bytes = _packed_bytes(self.wq)
         self._copies = _copies(shape, self._weight_bytes)
 
     def case(self, activations: Callable[[], st.Quantized], *peers: Contender, **out: Any) -> Case:
         """slantile's timed call is `activations()` and the product."""
-        shape, weights = self.shape, [st.pack(self.wq) for _ in self._copies]
+        shape, weights = self.shape, _packed_copies(self.wq, len(self._copies))
 
         def run(turn: int) -> Any:
             return st.quant_matmul(activations(), weights[turn % len(weights)], **out)
@@ -150,8 +179,10 @@ class _Operands:
         return self._peer("oneDNN int8 packed", calls, self.w)
 
 
-def from_codes(shape: Shape, format: str, session: Session, _dtype: str) -> Case:
-    operands, torch = _Operands(shape, format), session.peers.torch
+def from_codes(
+    shape: Shape, format: str, session: Session, _dtype: str, weights: str | None = None
+) -> Case:
+    operands, torch = _Operands(shape, format, weights), session.peers.torch
     peers = [operands.with_onednn(torch)] if torch and format != "mxfp4" else []
     return operands.case(lambda: operands.xq, *peers)
 
@@ -179,6 +210,35 @@ def whole_layer(shape: Shape, format: str, session: Session, dtype: str) -> Case
     return case
 
 
+def experts(shape: Shape, weights: str, _session: Session, _dtype: str) -> Case:
+    """Routes each token at random. The dense peer has all the same rows meet one expert."""
+    rng = np.random.default_rng(0)
+    xq = _random_codes(shape.m, shape.k, "int8", seed=1)
+    wq = _random_codes(shape.n, shape.k, weights, seed=2)
+    chosen = rng.random((shape.m, _EXPERTS)).argsort()[:, :_EXPERTS_OF_A_TOKEN].ravel()
+    tokens = chosen.argsort(kind="stable") // _EXPERTS_OF_A_TOKEN
+    sizes = np.bincount(chosen, minlength=_EXPERTS)
+    read_bytes = int(np.count_nonzero(sizes)) * _packed_bytes(wq)
+    copies = _packed_copies(wq, _EXPERTS * (matmul.ROTATED_BYTES // read_bytes + 1))
+    layers = [copies[first : first + _EXPERTS] for first in range(0, len(copies), _EXPERTS)]
+    gathered = st.Quantized(xq.codes[tokens], xq.scales[tokens], "int8", (len(tokens), shape.k))
+    out = np.empty((len(tokens), shape.n), np.float32)
+
+    def run(turn: int) -> Any:
+        return st.grouped_quant_matmul(xq, layers[turn % len(layers)], sizes, rows=tokens, out=out)
+
+    few, flop = shape.m <= matmul.FEW_ROWS, shape.flop * _EXPERTS_OF_A_TOKEN
+    dense = Contender("dense", lambda _: st.quant_matmul(gathered, copies[0], out=out), ours=True)
+    return Case(
+        [Contender("slantile", run, ours=True), *([] if few else [dense])],
+        lambda result, _turn: product_error(result, st.dequantize(gathered), st.dequantize(wq).T),
+        flop,
+        "GOP/s",
+        ceilings={INT8: flop} | ({READ: read_bytes} if few else {}),
+        facts={"weights": weights, "activations": "int8"},
+    )
+
+
 def rows() -> Iterator[Row]:
     for prefix, build, shapes, dtype in (
         ("", from_codes, (_PREFILL, _BATCH, _DECODE), "float32"),
@@ -190,3 +250,10 @@ def rows() -> Iterator[Row]:
             for shape in shapes:
                 name = f"{prefix}{shape}-{format}"
                 yield Row(name, functools.partial(build, shape, format), (dtype,), default)
+    for weights, more in _MORE_SHAPES.items():
+        for shape in more:
+            product = functools.partial(from_codes, shape, "int8", weights=weights)
+            yield Row(f"{shape}-int8x{weights}", product, ("float32",), default=False)
+    for shape in _EXPERT_SHAPES:
+        grouped = functools.partial(experts, shape, "int4")
+        yield Row(f"experts-{shape}-int8xint4", grouped, ("float32",), default=False)

@@ -10,17 +10,31 @@ namespace slantile::cpu {
 
 inline constexpr int64_t kTileWordBytes = kSquareSide * kWordBytes;
 
+/// The weights of one step of a group of a strip, as signed bytes.
+template <class V, QuantFormat kW>
+SLANTILE_LOCAL typename V::Ints signed_weight_bytes(const std::byte* lines, int64_t step) {
+  if constexpr (kBits<kW> == 4) {
+    return V::lookup(kSignedBytes<kW>.of, step_codes<V, 4>(lines, step, 0));
+  }
+  if constexpr (kBits<kW> == 8) return step_codes<V, 8>(lines, step, 0);
+  // Flipping the sign bit gives w + kSign. The sum is then w + 128, which carries into no other
+  // byte.
+  constexpr int32_t kSign = 1 << (kBits<kW> - 1);
+  using Words = uint32_t __attribute__((vector_size(kStripLineBytes)));
+  const auto raised = cast<Words>(step_codes<V, kBits<kW>>(lines, step, kSign));
+  return cast<typename V::Ints>((raised + (128U - kSign) * 0x01010101U) ^ 0x80808080U);
+}
+
 template <class V, QuantFormat kW>
 static void pack_amx_strip(const Strips& from, int64_t depth, int64_t col, std::byte* to) {
   static_assert(V::kLanes == kBlockWidth);
   to += col / kSquareSide * kSquareSide * kIntColBytes + col % kSquareSide * kWordBytes;
   const std::byte* const codes = from.codes;
-  _Pragma("GCC unroll 2") for (int64_t word = 0; word < depth; ++word) {
-    const typename V::Ints words = load_ints<V>(codes + word * kVectorBytes<V>);
+  for (int64_t word = 0; word < depth; word += kGroupWords) {
     SLANTILE_UNROLL
-    for (int64_t half = 0; half < 2; ++half) {
-      store_lanes(to + (half * kKcWords + word) * kTileWordBytes,
-                  V::lookup(kSignedBytes<kW>.of, nibbles<V>(words, half)));
+    for (int64_t step = 0; step < kGroupSteps; ++step) {
+      store_lanes(to + (step % 2 * kKcWords + word + step / 2) * kTileWordBytes,
+                  signed_weight_bytes<V, kW>(codes + strip_bytes(kBits<kW>, word), step));
     }
   }
   if constexpr (kGrouped<kW>) {
@@ -131,7 +145,7 @@ static consteval QuantKernels amx_int_kernels_over() {
   const auto kernels_for = []<QuantFormat kX, QuantFormat kW>() {
     return IntKernels{pack_int_row<V, kX, kW>, pack_amx_strip<V, kW>,
                       kGrouped<kW> ? ukernel_amx_grouped<V, T> : ukernel_amx_int<T>,
-                      gemv_int<V, kW, chain_words<V, kX, kW>()>};
+                      gemv_int<V, kW, chain_of<V, kX, kW>()>};
   };
   return int_table(
       {.mr = kSquareSide, .nr = kSquareSide, .gemv_rows = V::kIntGemvRows, .speedup = 8},

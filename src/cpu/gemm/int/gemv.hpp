@@ -6,13 +6,12 @@
 namespace slantile::cpu {
 
 /// kStrips strips, the first at `col` and the others `gap` columns apart, over the whole depth.
-template <class V, QuantFormat kW, int64_t kChain, int kRows, int64_t kStrips>
+template <class V, QuantFormat kW, Chain kChain, int kRows, int64_t kStrips>
 SLANTILE_NO_SPILL static void gemv_int_strips(const GemvArgs& args, const Strips& b, int64_t col,
                                               int64_t gap) {
   using Ints = typename V::Ints;
   constexpr int64_t kCols = kStrips * kBlockWidth;
   constexpr int kVectors = kCols / V::kLanes;
-  constexpr int64_t kLine = kBlockWidth * kWordBytes;
   constexpr int64_t kAhead = 2048;
   IntTile<V, kGrouped<kW>, kChain, kRows, kVectors> tile;
   tile.totals = args.acc + col * F32::kSize;
@@ -22,25 +21,29 @@ SLANTILE_NO_SPILL static void gemv_int_strips(const GemvArgs& args, const Strips
 
   const auto* a = reinterpret_cast<const PackedIntRow*>(args.a);
   const std::byte* codes[kStrips];
-  const auto load_words = [&](int64_t word, int64_t v) SLANTILE_INLINE_LAMBDA {
-    const int64_t lane = v * V::kLanes % kBlockWidth;
-    const std::byte* from = codes[v * V::kLanes / kBlockWidth] + word * kLine + lane * kWordBytes;
-    if (lane == 0) prefetch(from, kAhead);
-    return load_ints<V>(from);
-  };
-  const auto add_words = [&](int64_t first) SLANTILE_INLINE_LAMBDA {
-    if constexpr (DotsByElement<V>) {
-      return gemv_by_elements<V, kW>(a, first, load_words, tile.acc);
-    }
+  const auto add_words = [&](int64_t first, int64_t part) SLANTILE_INLINE_LAMBDA {
+    const auto weights = [&](int64_t step, int64_t v) SLANTILE_INLINE_LAMBDA {
+      const int64_t lane = v * V::kLanes % kBlockWidth;
+      const std::byte* lines =
+          codes[v * V::kLanes / kBlockWidth] + strip_bytes(kBits<kW>, first) + lane * kWordBytes;
+      // The first step that reads a line prefetches for it.
+      const int64_t line = ceil_div(step * kBits<kW>, 8);
+      const bool repeats = part == 1 && kChain.split == Split::by_nibbles;
+      if (lane == 0 && !repeats && line < ceil_div((step + 1) * kBits<kW>, 8)) {
+        prefetch(lines, line * kStripLineBytes + kAhead);
+      }
+      return bytes_of_part<V>(weight_bytes<V, kW>(lines, step), kChain, part);
+    };
+    if constexpr (DotsByElement<V>) return gemv_by_elements<V>(a, first, weights, tile.acc);
     SLANTILE_UNROLL
-    for (int64_t word = 0; word < kGroupWords; ++word) {
+    for (int64_t i = 0; i < kPartWords<kChain>; ++i) {
+      const int64_t word = (part * kPartWords<kChain> + i) % kGroupWords;
       SLANTILE_UNROLL
       for (int64_t v = 0; v < kVectors; v += 2) {
-        const Ints words[2] = {load_words(first + word, v), load_words(first + word, v + 1)};
         SLANTILE_UNROLL
         for (int64_t half = 0; half < 2; ++half) {
-          const Ints left = weight_bytes<V, kW>(words[0], half);
-          const Ints right = weight_bytes<V, kW>(words[1], half);
+          const Ints left = weights(2 * word + half, v);
+          const Ints right = weights(2 * word + half, v + 1);
           SLANTILE_UNROLL
           for (int64_t row = 0; row < kRows; ++row) {
             const Ints of_a = splat<V>(a[row].values[half][first + word]);
@@ -58,7 +61,7 @@ SLANTILE_NO_SPILL static void gemv_int_strips(const GemvArgs& args, const Strips
     SLANTILE_UNROLL
     for (int64_t i = 0; i < kStrips; ++i) {
       const int64_t strip = (col + i * gap) / kBlockWidth;
-      codes[i] = b.codes + strip * b.code_stride + k * kLine;
+      codes[i] = b.codes + strip * b.code_stride + strip_bytes(kBits<kW>, k);
       if constexpr (kGrouped<kW>) {
         unpack_weight_scales<V>(b.scales + strip * b.scale_stride + k / kGroupWords * kBlockWidth,
                                 codes[i], words / kGroupWords, scales[0] + i * kBlockWidth, kCols);
@@ -69,7 +72,7 @@ SLANTILE_NO_SPILL static void gemv_int_strips(const GemvArgs& args, const Strips
 }
 
 /// Strips follow each other in memory, so equal parts of the columns are long sequential streams.
-template <class V, QuantFormat kW, int64_t kChain>
+template <class V, QuantFormat kW, Chain kChain>
 static void gemv_int(const GemvArgs& args, const Strips& b) {
   with_constant<V::kIntGemvRows>(args.rows, [&](auto rows) {
     constexpr int kRows = decltype(rows)::value;

@@ -1,14 +1,15 @@
 // The kernels that an instruction set provides for products of quantised operands.
 //
-// These kernels count K in words. A word is eight values: four bytes of 4-bit codes, whose low
-// nibbles and high nibbles each make one step of a four-byte dot product. Integer sums are exact,
-// so their order is free. With a scale for each group, an output is one chain of f32 FMAs from +0,
+// These kernels count K in words. A word is eight values, whose even elements and odd elements each
+// make one step of a four-byte dot product. A group is four words. Integer sums are exact, so their
+// order is free. With a scale for each group, an output is one chain of f32 FMAs from +0,
 // in order of the groups: acc = fma(the group's exact sum, scale of a * scale of b, acc).
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
+#include "base/inline.hpp"
 #include "cpu/gemm/kernels.hpp"
 #include "cpu/quantize/kernels.hpp"
 #include "slantile/formats.hpp"
@@ -19,14 +20,26 @@ inline constexpr int kWordShift = 3;
 inline constexpr int64_t kWordValues = 1 << kWordShift;
 inline constexpr int64_t kWordBytes = 4;
 inline constexpr int64_t kGroupWords = kMxBlock / kWordValues;  ///< every depth is a multiple of it
-inline constexpr int64_t kKcWords = 64;                         ///< words of K packed at a time
+inline constexpr int64_t kGroupSteps = 2 * kGroupWords;
+inline constexpr int64_t kKcWords = 64;  ///< words of K packed at a time
 inline constexpr int64_t kGroupsPerKc = kKcWords / kGroupWords;
+
+/// Four bytes of each row of a strip of weights. A group of codes of b bits takes b such lines.
+inline constexpr int64_t kStripLineBytes = kBlockWidth * kWordBytes;
+
+/// The bytes that `words` of a strip take. They are whole groups.
+SLANTILE_LOCAL int64_t strip_bytes(int bits, int64_t words) {
+  return words * bits * (kStripLineBytes / kGroupWords);
+}
 
 /// One row of packed `a`, for one block of K.
 struct PackedIntRow {
   int32_t values[2][kKcWords];  ///< signed bytes: the even elements of each word, then the odd
   int32_t compensation[kGroupsPerKc];  ///< for each chain, what cancels the zero point of `b`
-  float scales[kGroupsPerKc];          ///< only for formats with a scale for each group
+  union {
+    float scales[kGroupsPerKc];                 ///< only for formats with a scale for each group
+    int32_t second_compensation[kGroupsPerKc];  ///< only where a group is split in two chains
+  };
 };
 
 /// A panel of packed `b` is unsigned bytes [word][even, odd][nr][4]. Group scales follow at

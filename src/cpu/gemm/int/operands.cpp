@@ -9,16 +9,19 @@ namespace slantile::cpu {
 ConstMatrix IntOperands::b_of(const Segment& segment) const {
   const int64_t words = depth() / kWordValues;
   if (!plain_.empty()) {
-    const ConstMatrix& codes = plain_[static_cast<size_t>(segment.b_entry)].codes;
-    return {codes.data,      DType::u32, words, codes.rows, kWordBytes * codes.col_stride,
-            codes.row_stride};
+    const ConstQuantized& w = plain_[static_cast<size_t>(segment.b_entry)];
+    const DType word = has_byte_codes(w.format) ? DType::u64 : DType::u32;
+    return {w.codes.data,      word, words, w.rows(), size_of(word) * w.codes.col_stride,
+            w.codes.row_stride};
   }
+  // With more than four bits, only the addresses at which a strip's groups start are true.
   const PackedQuantizedView& w = packed_[static_cast<size_t>(segment.b_entry)];
-  return {w.codes,         DType::u32, words,         w.rows,
-          kStripLineBytes, kWordBytes, Blocked::cols, words * kStripLineBytes};
+  const int64_t stride = strip_bytes(traits_of(w.format).bits, kGroupWords) / kGroupWords;
+  return {w.codes, DType::u32, words, w.rows, stride, kWordBytes, Blocked::cols, words * stride};
 }
 
 ConstMatrix IntOperands::a_memory(const Segment& segment, Range rows, Range depth) const {
+  if (!gather_.rows.empty()) return {};
   const RowRun run = segment.first_run(rows);
   const Range bytes = Range{0, x_.codes.cols}.piece(code_cols(x_.format, depth.begin),
                                                     code_cols(x_.format, depth.size()));
@@ -35,7 +38,7 @@ void IntOperands::pack_row(int64_t row, int64_t first, PackedIntRow& to) const {
   if (count < kValues || x_.codes.col_stride != 1) {
     // Zeros past the end, in a spare nibble too, cancel whatever the weights hold there.
     copy_padded(x_.codes, row, first_byte, code_cols(x_.format, kValues), staged.data());
-    if (traits_of(x_.format).bits == 4 && count % 2 != 0) {
+    if (!has_byte_codes(x_.format) && count % 2 != 0) {
       staged[static_cast<size_t>(count / 2)] &= std::byte{0xf};
     }
     codes = staged.data();
@@ -50,7 +53,10 @@ void IntOperands::pack_row(int64_t row, int64_t first, PackedIntRow& to) const {
 void IntOperands::pack_a(const Segment& segment, Range rows, Range depth, std::byte* to) const {
   auto* packed = reinterpret_cast<PackedIntRow*>(to);
   segment.for_each_run(rows, [&](int64_t /*entry*/, Range run, int64_t /*offset*/) {
-    for (int64_t row = run.begin; row < run.end; ++row) pack_row(row, depth.begin, *packed++);
+    for (int64_t row = run.begin; row < run.end; ++row) {
+      pack_row(gather_.rows.empty() ? row : gather_.rows[static_cast<size_t>(row)], depth.begin,
+               *packed++);
+    }
   });
 }
 
@@ -88,10 +94,13 @@ std::optional<IntScales> IntOperands::scales(const Segment& segment) const {
     return ConstVector{matrix.data, matrix.dtype, matrix.rows, matrix.row_stride};
   };
   const auto entry = static_cast<size_t>(segment.b_entry);
-  return IntScales{first_column(x_.scales),
-                   plain_.empty() ? ConstVector::contiguous(packed_[entry].scales, DType::f32,
-                                                            packed_[entry].rows)
-                                  : first_column(plain_[entry].scales)};
+  return IntScales{
+      gather_.rows.empty()
+          ? first_column(x_.scales)
+          : ConstVector::contiguous(gather_.scales.data(), DType::f32, std::ssize(gather_.scales)),
+      plain_.empty()
+          ? ConstVector::contiguous(packed_[entry].scales, DType::f32, packed_[entry].rows)
+          : first_column(plain_[entry].scales)};
 }
 
 }  // namespace slantile::cpu

@@ -8,14 +8,22 @@
 
 namespace slantile::cpu {
 
+/// Chooses the rows of the activations that a product takes, so that they need not be copied.
+struct RowGather {
+  std::span<const int64_t> rows;  ///< for each row of the product; if empty, all rows in order
+  std::span<const float> scales;  ///< of those rows, unless the format has group scales
+};
+
 /// The quantised operands of a GEMM: rows of activations, and one matrix of weights for each
 /// `b_entry`. All the weights have one format and one form. The arguments must outlive this.
 class IntOperands final : public GemmOperands {
  public:
-  IntOperands(const Isa& isa, const ConstQuantized& x, std::span<const ConstQuantized> plain)
-      : IntOperands(isa, x, plain.front().format, plain, {}) {}
-  IntOperands(const Isa& isa, const ConstQuantized& x, std::span<const PackedQuantizedView> packed)
-      : IntOperands(isa, x, packed.front().format, {}, packed) {}
+  IntOperands(const Isa& isa, const ConstQuantized& x, std::span<const ConstQuantized> plain,
+              RowGather gather = {})
+      : IntOperands(isa, x, plain.front().format, plain, {}, gather) {}
+  IntOperands(const Isa& isa, const ConstQuantized& x, std::span<const PackedQuantizedView> packed,
+              RowGather gather = {})
+      : IntOperands(isa, x, packed.front().format, {}, packed, gather) {}
 
   /// The depth that segments must have: the row length, padded to whole groups.
   [[nodiscard]] int64_t depth() const { return round_up(x_.cols, kMxBlock); }
@@ -34,13 +42,15 @@ class IntOperands final : public GemmOperands {
 
  private:
   IntOperands(const Isa& isa, const ConstQuantized& x, QuantFormat w_format,
-              std::span<const ConstQuantized> plain, std::span<const PackedQuantizedView> packed)
+              std::span<const ConstQuantized> plain, std::span<const PackedQuantizedView> packed,
+              RowGather gather)
       : isa_(isa),
         kernels_(
             isa.quant->by_formats[static_cast<size_t>(x.format)][static_cast<size_t>(w_format)]),
         x_(x),
         plain_(plain),
-        packed_(packed) {}
+        packed_(packed),
+        gather_(gather) {}
 
   void pack_row(int64_t row, int64_t first, PackedIntRow& to) const;
 
@@ -49,6 +59,7 @@ class IntOperands final : public GemmOperands {
   const ConstQuantized& x_;
   std::span<const ConstQuantized> plain_;
   std::span<const PackedQuantizedView> packed_;
+  RowGather gather_;
 };
 
 }  // namespace slantile::cpu

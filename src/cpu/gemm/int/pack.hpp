@@ -48,15 +48,17 @@ SLANTILE_LOCAL float activation_scale(uint32_t exponent, const std::byte* codes)
   return (used & 0x7777777777777777U) == 0 ? 0 : float_of(0x00100000U << exponent);
 }
 
-/// Minus the sum of `count` lanes of `dot`'s accumulators, in the form of such a lane.
+/// Minus `factor` times the sum of `count` lanes of `dot`'s accumulators, as such a lane.
 template <class V>
-SLANTILE_LOCAL int32_t negated_sum(const int32_t* lanes, int64_t count) {
+SLANTILE_LOCAL int32_t negated_sum(const int32_t* lanes, int64_t count, int32_t factor) {
   uint32_t whole = 0;
   uint32_t high = 0;
   for (int64_t i = 0; i < count; ++i) {
     whole -= static_cast<uint32_t>(lanes[i]);
     high -= static_cast<uint32_t>(lanes[i]) & 0xffff0000U;
   }
+  whole *= static_cast<uint32_t>(factor);
+  high *= static_cast<uint32_t>(factor);
   return static_cast<int32_t>(V::kAcc16 ? high | (whole & 0xffffU) : whole);
 }
 
@@ -65,7 +67,7 @@ static void pack_int_row(const std::byte* codes, const std::byte* scales, Packed
   static_assert(!kGrouped<kW> || traits_of(kX).unit * traits_of(kW).unit == 0.25F);
   using Ints = typename V::Ints;
   const auto half_of = [&](int64_t word, int64_t half) SLANTILE_INLINE_LAMBDA {
-    if constexpr (traits_of(kX).bits == 8) {
+    if constexpr (kBits<kX> == 8) {
       typename V::Halved bytes[2];
       SLANTILE_UNROLL
       for (int64_t v = 0; v < 2; ++v) {
@@ -79,20 +81,31 @@ static void pack_int_row(const std::byte* codes, const std::byte* scales, Packed
                        nibbles<V>(load_ints<V>(codes + word * kWordBytes), half));
     }
   };
-  int32_t offsets[kKcWords];
+  int32_t sums[kKcWords];
   for (int64_t word = 0; word < kKcWords; word += V::kLanes) {
-    Ints offset{};
+    Ints sum{};
     SLANTILE_UNROLL
     for (int64_t half = 0; half < 2; ++half) {
       const Ints values = half_of(word, half);
       store_lanes(&to.values[half][word], values);
-      offset = V::dot(offset, splat<V>(kZeroPoint<kW> * 0x01010101), values);
+      sum = V::dot(sum, splat<V>(in_each_byte(1)), values);
     }
-    store_lanes(offsets + word, offset);
+    store_lanes(sums + word, sum);
   }
-  constexpr int64_t kChain = chain_words<V, kX, kW>();
-  for (int64_t chain = 0; chain < kKcWords / kChain; ++chain) {
-    to.compensation[chain] = negated_sum<V>(offsets + chain * kChain, kChain);
+  constexpr Chain kChain = chain_of<V, kX, kW>();
+  constexpr int32_t kZero = kZeroPoint<V, kW>;
+  for (int64_t chain = 0; chain < kKcWords / kChain.words; ++chain) {
+    const int32_t* first = sums + chain * kChain.words;
+    if constexpr (kChain.split == Split::none) {
+      to.compensation[chain] = negated_sum<V>(first, kChain.words, kZero);
+    } else if constexpr (kChain.split == Split::by_words) {
+      to.compensation[chain] = negated_sum<V>(first, kGroupWords / 2, kZero);
+      to.second_compensation[chain] =
+          negated_sum<V>(first + kGroupWords / 2, kGroupWords / 2, kZero);
+    } else {
+      to.compensation[chain] = negated_sum<V>(first, kGroupWords, kZero % 16);
+      to.second_compensation[chain] = negated_sum<V>(first, kGroupWords, kZero / 16);
+    }
   }
   for (int64_t group = 0; kGrouped<kW> && group < kGroupsPerKc; ++group) {
     to.scales[group] =
@@ -103,33 +116,38 @@ static void pack_int_row(const std::byte* codes, const std::byte* scales, Packed
 template <class V>
 inline constexpr int64_t kIntNr = int64_t{V::kLanes} * V::kIntNrVectors;
 
-/// A vector of a strip, as the panel has it. For `dot_square`, an even word's place holds that word
+/// A vector of a step, as the panel has it. For `dot_square`, an even word's place holds that word
 /// and the next of the first two columns, and an odd word's place the same of the last two.
-template <class V>
-SLANTILE_LOCAL typename V::Ints panel_words(const std::byte* codes, int64_t word) {
-  constexpr int64_t kLine = kBlockWidth * kWordBytes;
+template <class V, QuantFormat kW>
+SLANTILE_LOCAL typename V::Ints panel_bytes(const std::byte* lines, int64_t step) {
   if constexpr (DotsSquares<V>) {
-    const typename V::Ints even = load_ints<V>(codes + (word & ~1) * kLine);
-    const typename V::Ints odd = load_ints<V>(codes + (word | 1) * kLine);
-    return word % 2 == 0 ? __builtin_shufflevector(even, odd, 0, 4, 1, 5)
-                         : __builtin_shufflevector(even, odd, 2, 6, 3, 7);
+    const typename V::Ints even = weight_bytes<V, kW>(lines, step & ~2);
+    const typename V::Ints odd = weight_bytes<V, kW>(lines, step | 2);
+    return (step & 2) == 0 ? __builtin_shufflevector(even, odd, 0, 4, 1, 5)
+                           : __builtin_shufflevector(even, odd, 2, 6, 3, 7);
   }
-  return load_ints<V>(codes + word * kLine);
+  return weight_bytes<V, kW>(lines, step);
 }
 
 template <class V, QuantFormat kW>
 static void pack_int_strip(const Strips& from, int64_t depth, int64_t col, std::byte* to) {
   constexpr int64_t kPanel = kIntNr<V>;
-  constexpr int64_t kLine = kBlockWidth * kWordBytes;
   static_assert(kPanel % kBlockWidth == 0);
   to += col / kPanel * kPanel * kIntColBytes + col % kPanel * kWordBytes;
   const std::byte* const codes = from.codes;
-  _Pragma("GCC unroll 2") for (int64_t word = 0; word < depth; ++word) {
+  for (int64_t word = 0; word < depth; word += kGroupWords) {
     SLANTILE_UNROLL
-    for (int64_t at = 0; at < kLine; at += kVectorBytes<V>) {
-      const typename V::Ints words = panel_words<V>(codes + at, word);
-      store_lanes(to + 2 * word * kPanel * kWordBytes + at, weight_bytes<V, kW>(words, 0));
-      store_lanes(to + (2 * word + 1) * kPanel * kWordBytes + at, weight_bytes<V, kW>(words, 1));
+    for (int64_t at = 0; at < kStripLineBytes; at += kVectorBytes<V>) {
+      // All the loads come first, since a store could alias them and force them to be repeated.
+      typename V::Ints steps[kGroupSteps];
+      SLANTILE_UNROLL
+      for (int64_t step = 0; step < kGroupSteps; ++step) {
+        steps[step] = panel_bytes<V, kW>(codes + strip_bytes(kBits<kW>, word) + at, step);
+      }
+      SLANTILE_UNROLL
+      for (int64_t step = 0; step < kGroupSteps; ++step) {
+        store_lanes(to + (2 * word + step) * kPanel * kWordBytes + at, steps[step]);
+      }
     }
   }
   if constexpr (kGrouped<kW>) {

@@ -37,10 +37,9 @@ SLANTILE_LOCAL void add_by_elements(const PackedIntRow* a, int64_t first, const 
   }
 }
 
-/// The same from packed weights in place, which `load_words(word, v)` reads.
-template <class V, QuantFormat kW, class LoadWords, size_t kRows, size_t kVectors>
-SLANTILE_LOCAL void gemv_by_elements(const PackedIntRow* a, int64_t first,
-                                     const LoadWords& load_words,
+/// The same from packed weights in place, which `weights(step, v)` unpacks.
+template <class V, class Weights, size_t kRows, size_t kVectors>
+SLANTILE_LOCAL void gemv_by_elements(const PackedIntRow* a, int64_t first, const Weights& weights,
                                      typename V::Ints (&acc)[kRows][kVectors]) {
   typename V::Ints of_a[2][kRows];
   SLANTILE_UNROLL
@@ -51,10 +50,9 @@ SLANTILE_LOCAL void gemv_by_elements(const PackedIntRow* a, int64_t first,
     constexpr int kWord = decltype(word)::value;
     SLANTILE_UNROLL
     for (size_t v = 0; v < kVectors; ++v) {
-      const typename V::Ints words = load_words(first + kWord, v);
       SLANTILE_UNROLL
       for (int64_t half = 0; half < 2; ++half) {
-        const typename V::Ints of_b = weight_bytes<V, kW>(words, half);
+        const typename V::Ints of_b = weights(2 * kWord + half, v);
         SLANTILE_UNROLL
         for (size_t row = 0; row < kRows; ++row) {
           acc[row][v] = V::template dot_lane<kWord>(acc[row][v], of_b, of_a[half][row]);

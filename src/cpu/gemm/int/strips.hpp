@@ -11,9 +11,6 @@
 
 namespace slantile::cpu {
 
-/// One word of each row of a strip.
-inline constexpr int64_t kStripLineBytes = kBlockWidth * kWordBytes;
-
 /// Copies `size` bytes of a row from `col` on, with zeros for those past its end.
 void copy_padded(const ConstMatrix& from, int64_t row, int64_t col, int64_t size, std::byte* to);
 
@@ -30,9 +27,14 @@ class StripBlock {
   }
 
  private:
-  alignas(kCacheLine) std::array<float, kKcWords * kBlockWidth> codes_;
+  alignas(kCacheLine) std::array<float, 2 * kKcWords * kBlockWidth> codes_;
   std::array<std::byte, kGroupsPerKc * kBlockWidth> scales_;
 };
+
+/// Writes the plain form of `words` of one row, which are whole groups: its codes, and its scale or
+/// those of the groups. The bits of a byte above its code are arbitrary.
+void unpack_row(const PackedQuantizedView& w, int64_t row, Range words, std::byte* codes,
+                std::byte* scales);
 
 /// Writes the packed form of `w`. The arguments have been checked.
 void pack_weights(const Context& context, const ConstQuantized& w, std::byte* codes,

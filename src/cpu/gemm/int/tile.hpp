@@ -14,11 +14,9 @@
 
 namespace slantile::cpu {
 
-/// A register tile of accumulators for chains of kChain words, and the totals in memory that they
-/// join.
+/// A register tile of accumulators for chains, and the totals in memory that they join.
 /// With kSquares, each two rows are held as `dot_square` has them while words are added.
-template <class V, bool kGroupScales, int64_t kChain, int kRows, int kVectors,
-          bool kSquares = false>
+template <class V, bool kGroupScales, Chain kChain, int kRows, int kVectors, bool kSquares = false>
 struct IntTile {
   using Ints = typename V::Ints;
   using Vec = typename V::Vec;
@@ -46,40 +44,62 @@ struct IntTile {
                  SLANTILE_INLINE_LAMBDA { store_lanes(total, Ints{}); });
   }
 
-  /// One block of K. `add_words(word)` adds kGroupWords words to `acc`. With kGroupScales, each
-  /// chain is a group, and `scales` has a row for each.
+  /// One block of K. `add_words(word, part)` adds the group that starts at `word` to `acc`, or that
+  /// part of it if groups are split. With kGroupScales, each chain is a group, and `scales` has a
+  /// row for each.
   template <class AddWords>
   [[gnu::always_inline]] void add_block(const PackedIntRow* a, int64_t depth,
                                         const AddWords& add_words, const float* scales) {
     SLANTILE_NO_UNROLL
-    for (int64_t first = 0, group = 0; first < depth; first += kChain, ++group) {
-      for_each([&](int64_t row, int64_t v, std::byte* /*total*/)
-                   SLANTILE_INLINE_LAMBDA { acc[row][v] = splat<V>(a[row].compensation[group]); });
-      if constexpr (kSquares) swap_rows_and_squares<kRows>(acc);
-      const int64_t end = kChain == kGroupWords ? first + kChain : smaller(first + kChain, depth);
-      int64_t word = first;
-      do {
-        add_words(word);
-        word += kGroupWords;
-      } while (word < end);
-      if constexpr (kSquares) swap_rows_and_squares<round_up(kRows, 2)>(acc);
-
+    for (int64_t first = 0, chain = 0; first < depth; first += kChain.words, ++chain) {
+      const int64_t end =
+          kChain.words == kGroupWords ? first + kGroupWords : smaller(first + kChain.words, depth);
+      const auto add_chain = [&](int64_t part) SLANTILE_INLINE_LAMBDA {
+        for_each([&](int64_t row, int64_t v, std::byte* /*total*/) SLANTILE_INLINE_LAMBDA {
+          acc[row][v] =
+              splat<V>(part == 0 ? a[row].compensation[chain] : a[row].second_compensation[chain]);
+        });
+        if constexpr (kSquares) swap_rows_and_squares<kRows>(acc);
+        int64_t word = first;
+        do {
+          add_words(word, part);
+          word += kGroupWords;
+        } while (word < end);
+        if constexpr (kSquares) swap_rows_and_squares<round_up(kRows, 2)>(acc);
+      };
+      add_chain(0);
       if constexpr (kGroupScales) {
-        Vec of_b[kVectors];
-        SLANTILE_UNROLL
-        for (int64_t v = 0; v < kVectors; ++v)
-          of_b[v] = V::load(scales + (group * kVectors + v) * V::kLanes);
-        for_each([&](int64_t row, int64_t v, std::byte* total) SLANTILE_INLINE_LAMBDA {
-          const Vec sum = __builtin_convertvector(V::total(acc[row][v]), Vec);
-          const Vec scale = V::broadcast(a[row].scales[group]) * of_b[v];
-          store_lanes(total, V::fma(sum, scale, load_unaligned<Vec>(total)));
-        });
+        add_scaled(a, chain, scales);
       } else {
-        for_each([&](int64_t row, int64_t v, std::byte* total) SLANTILE_INLINE_LAMBDA {
-          store_lanes(total, load_ints<V>(total) - V::total(acc[row][v]));
-        });
+        subtract(0);
+      }
+      if constexpr (kChain.split != Split::none) {
+        add_chain(1);
+        subtract(kChain.split == Split::by_nibbles ? 4 : 0);
       }
     }
+  }
+
+ private:
+  [[gnu::always_inline]] void add_scaled(const PackedIntRow* a, int64_t group,
+                                         const float* scales) {
+    Vec of_b[kVectors];
+    SLANTILE_UNROLL
+    for (int64_t v = 0; v < kVectors; ++v) {
+      of_b[v] = V::load(scales + (group * kVectors + v) * V::kLanes);
+    }
+    for_each([&](int64_t row, int64_t v, std::byte* total) SLANTILE_INLINE_LAMBDA {
+      const Vec sum = __builtin_convertvector(V::total(acc[row][v]), Vec);
+      const Vec scale = V::broadcast(a[row].scales[group]) * of_b[v];
+      store_lanes(total, V::fma(sum, scale, load_unaligned<Vec>(total)));
+    });
+  }
+
+  /// Without group scales, the sums in `acc` are negated.
+  [[gnu::always_inline]] void subtract(int32_t shift) {
+    for_each([&](int64_t row, int64_t v, std::byte* total) SLANTILE_INLINE_LAMBDA {
+      store_lanes(total, load_ints<V>(total) - (V::total(acc[row][v]) << shift));
+    });
   }
 };
 

@@ -5,7 +5,7 @@
 
 namespace slantile::cpu {
 
-template <class V, bool kGroupScales, int64_t kChain, int kRows>
+template <class V, bool kGroupScales, Chain kChain, int kRows>
 SLANTILE_NO_SPILL static void ukernel_int_tile(const PackedIntRow* a, const std::byte* b,
                                                std::byte* totals, const MicrokernelArgs& args,
                                                Lookahead& ahead) {
@@ -33,8 +33,8 @@ SLANTILE_NO_SPILL static void ukernel_int_tile(const PackedIntRow* a, const std:
   const int64_t* const end_of_offsets = ahead.offsets += lines;
   ahead.count -= lines;
 
-  const auto add_words = [&](int64_t word) SLANTILE_INLINE_LAMBDA {
-    if (offset != end_of_offsets) {
+  const auto add_words = [&](int64_t word, int64_t part) SLANTILE_INLINE_LAMBDA {
+    if (part == 0 && offset != end_of_offsets) {
       SLANTILE_UNROLL
       for (int64_t line = 0; line < kLinesAtOnce; ++line) {
         prefetch(base + static_cast<uintptr_t>(*offset++));
@@ -47,11 +47,13 @@ SLANTILE_NO_SPILL static void ukernel_int_tile(const PackedIntRow* a, const std:
       return add_by_elements<V>(a, word, weights, tile.acc);
     }
     SLANTILE_UNROLL
-    for (int64_t step = 0; step < 2 * kGroupWords; ++step) {
+    for (int64_t i = 0; i < 2 * kPartWords<kChain>; ++i) {
+      const int64_t step = (2 * part * kPartWords<kChain> + i) % kGroupSteps;
       Ints of_b[kVectors];
       SLANTILE_UNROLL
       for (int64_t v = 0; v < kVectors; ++v) {
-        of_b[v] = load_ints<V>(weights + step * kStepBytes + v * kVectorBytes<V>);
+        of_b[v] = bytes_of_part<V>(load_ints<V>(weights + step * kStepBytes + v * kVectorBytes<V>),
+                                   kChain, part);
       }
       SLANTILE_UNROLL
       for (int64_t row = 0; row < kRows; ++row) {
@@ -67,7 +69,7 @@ SLANTILE_NO_SPILL static void ukernel_int_tile(const PackedIntRow* a, const std:
                  reinterpret_cast<const float*>(b + kIntNr<V> * kPanelScalesOffset));
 }
 
-template <class V, bool kGroupScales, int64_t kChain>
+template <class V, bool kGroupScales, Chain kChain>
 static void ukernel_int(const MicrokernelArgs& args) {
   Lookahead ahead = args.ahead;
   for (int64_t col = 0; col < args.cols; col += kIntNr<V>) {

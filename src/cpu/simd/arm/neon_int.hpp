@@ -1,4 +1,4 @@
-// The integer lanes of AArch64. Weights with their zero point are below 128, so signed products
+// The integer lanes of AArch64. Weights with their zero point fit signed bytes, so signed products
 // serve.
 #pragma once
 
@@ -48,6 +48,7 @@ struct NeonInt : Neon {
 /// A step is one sdot.
 struct NeonDotprod : NeonInt {
   static constexpr bool kAcc16 = false;
+  static constexpr bool kDotsSignedBytes = true;
   static constexpr bool kDotsByElement = true;
 
   SLANTILE_LOCAL Ints dot(Ints acc, Ints u, Ints s) {
