@@ -1,10 +1,11 @@
-add_executable(linear_layer linear_layer.cpp)
-target_link_libraries(linear_layer PRIVATE slantile)
-
-if(SLANTILE_TESTS)
-  enable_testing()
-  add_test(NAME example.linear_layer COMMAND linear_layer)
-endif()
+foreach(example linear_layer decoder)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE slantile)
+  if(SLANTILE_TESTS)
+    enable_testing()
+    add_test(NAME example.${example} COMMAND ${example})
+  endif()
+endforeach()
 
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI COMPONENTS CXX)

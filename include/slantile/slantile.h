@@ -23,7 +23,7 @@ typedef enum {
   SLANTILE_NO_MEMORY,
   SLANTILE_DEVICE_FAILED,        /* no usable GPU, or CUDA failed */
   SLANTILE_COMMUNICATION_FAILED, /* a rank died or stalled; the group is unusable */
-  SLANTILE_STOPPED,              /* by the caller's on_trial */
+  SLANTILE_STOPPED,              /* by the caller's on_trial or poll */
   SLANTILE_UNEXPECTED            /* any other exception, such as one from a callback */
 } slantile_status;
 

@@ -4,6 +4,7 @@
 #include "slantile/attention.hpp"
 #include "slantile/ceiling.hpp"
 #include "slantile/cuda.hpp"
+#include "slantile/decoder.hpp"
 #include "slantile/dist.hpp"
 #include "slantile/dot.hpp"
 #include "slantile/error.hpp"

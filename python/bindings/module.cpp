@@ -65,6 +65,7 @@ NB_MODULE(_core, module) {
   bind_ceiling(module);
   bind_dist(module);
   bind_attention(module);
+  bind_decoder(module);
   bind_masked(module);
   bind_matmul(module);
   bind_plan(module);

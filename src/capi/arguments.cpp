@@ -1,6 +1,15 @@
 #include "capi/arguments.hpp"
 
 namespace slantile::capi {
+namespace {
+
+std::vector<double> factors_of(const double* factors, int64_t count) {
+  if (factors == nullptr) return {};
+  ops::check_size("factor_count", count);
+  return {factors, factors + count};
+}
+
+}  // namespace
 
 static_assert(SLANTILE_U64 - SLANTILE_BF16 == static_cast<int>(DType::u64));
 
@@ -34,6 +43,40 @@ ConstVector vector_of(std::string_view name, const slantile_vector& vector) {
 std::optional<ConstVector> vector_of(std::string_view name, const slantile_vector* vector) {
   if (vector == nullptr) return std::nullopt;
   return vector_of(name, *vector);
+}
+
+Quantized quantized_of(std::string_view name, const slantile_quantized& q) {
+  return {format_of(name, q.format), q.cols, matrix_of(name, q.codes), matrix_of(name, q.scales)};
+}
+
+PackedQuantizedView quantized_of(std::string_view name, const slantile_packed_quantized& q) {
+  return {format_of(name, q.format), q.rows, q.cols, static_cast<const std::byte*>(q.codes),
+          static_cast<const std::byte*>(q.scales)};
+}
+
+RopeParameters rope_parameters_of(const slantile_rope_parameters& p) {
+  const RopeParameters defaults;
+  const auto or_default = [](double value, double otherwise) {
+    return value != 0 ? value : otherwise;
+  };
+  return {
+      .rope_type = enumerator("parameters", ".rope_type", p.rope_type, RopeType::longrope),
+      .rope_theta = or_default(p.rope_theta, defaults.rope_theta),
+      .partial_rotary_factor = or_default(p.partial_rotary_factor, defaults.partial_rotary_factor),
+      .factor = p.factor,
+      .max_position_embeddings = p.max_position_embeddings,
+      .original_max_position_embeddings = p.original_max_position_embeddings,
+      .seq_len = p.seq_len,
+      .low_freq_factor = p.low_freq_factor,
+      .high_freq_factor = p.high_freq_factor,
+      .beta_fast = or_default(p.beta_fast, defaults.beta_fast),
+      .beta_slow = or_default(p.beta_slow, defaults.beta_slow),
+      .mscale = p.mscale,
+      .mscale_all_dim = p.mscale_all_dim,
+      .truncate = p.no_truncate == 0,
+      .attention_factor = p.attention_factor,
+      .short_factor = factors_of(p.short_factor, p.factor_count),
+      .long_factor = factors_of(p.long_factor, p.factor_count)};
 }
 
 std::optional<Plan> plan_of(const slantile_plan* plan) {

@@ -9,6 +9,7 @@
 #include "base/fail.hpp"
 #include "ops/checks/views.hpp"
 #include "slantile/cuda.hpp"
+#include "slantile/rowwise.hpp"
 #include "slantile/slantile.h"
 
 namespace slantile::capi {
@@ -35,6 +36,9 @@ QuantFormat format_of(std::string_view name, int format, std::string_view field 
 Matrix matrix_of(std::string_view name, const slantile_matrix& matrix);
 ConstVector vector_of(std::string_view name, const slantile_vector& vector);
 std::optional<ConstVector> vector_of(std::string_view name, const slantile_vector* vector);
+Quantized quantized_of(std::string_view name, const slantile_quantized& q);
+PackedQuantizedView quantized_of(std::string_view name, const slantile_packed_quantized& q);
+RopeParameters rope_parameters_of(const slantile_rope_parameters& p);
 std::optional<Plan> plan_of(const slantile_plan* plan);
 
 inline cuda::Stream on(const slantile_stream* stream) { return {stream->handle, stream->device}; }

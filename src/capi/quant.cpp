@@ -6,15 +6,6 @@ using namespace slantile::capi;
 
 namespace {
 
-Quantized quantized_of(std::string_view name, const slantile_quantized& q) {
-  return {format_of(name, q.format), q.cols, matrix_of(name, q.codes), matrix_of(name, q.scales)};
-}
-
-PackedQuantizedView quantized_of(std::string_view name, const slantile_packed_quantized& q) {
-  return {format_of(name, q.format), q.rows, q.cols, static_cast<const std::byte*>(q.codes),
-          static_cast<const std::byte*>(q.scales)};
-}
-
 std::optional<FlatStrategy> strategy_of(int strategy) {
   if (strategy == SLANTILE_FLAT_AUTO) return std::nullopt;
   return enumerator("strategy", "", strategy, FlatStrategy::split, SLANTILE_FLAT_SCALAR);

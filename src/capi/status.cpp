@@ -35,7 +35,7 @@ slantile_status current_failure() noexcept {
   } catch (const Error& error) {
     return slantile_fail(status_of(error.kind()), error.what());
   } catch (const Stopped&) {
-    return slantile_fail(SLANTILE_STOPPED, "on_trial stopped the tuning");
+    return slantile_fail(SLANTILE_STOPPED, "on_trial or poll stopped the call");
   } catch (const std::bad_alloc&) {
     return slantile_fail(SLANTILE_NO_MEMORY, "out of memory");
   } catch (const std::exception& error) {

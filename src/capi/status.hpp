@@ -4,7 +4,7 @@
 
 namespace slantile::capi {
 
-/// Thrown through the tuner when the caller's callback asks it to stop.
+/// Thrown through the tuner or the decoder when the caller's callback asks it to stop.
 struct Stopped {};
 
 /// Records the exception that is being handled, and returns its status.

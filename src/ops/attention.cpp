@@ -5,6 +5,7 @@
 #include "base/fail.hpp"
 #include "cpu/attention/attention.hpp"
 #include "cpu/context.hpp"
+#include "ops/attention.hpp"
 #include "ops/checks/attention.hpp"
 #include "runtime/float_mode.hpp"
 
@@ -42,14 +43,6 @@ cpu::MaskKind kind_of(const std::optional<ConstBatch>& mask) {
   return heads.first.row_stride != 0 ? cpu::MaskKind::by_query : cpu::MaskKind::by_key;
 }
 
-float default_scale(int64_t size) {
-  const cpu::DefaultFloatMode mode;
-  // The accesses to volatile keep the arithmetic between the two changes of mode.
-  const volatile double wide = size > 0 ? static_cast<double>(size) : 1;
-  const volatile auto scale = static_cast<float>(1 / std::sqrt(wide));
-  return scale;
-}
-
 void checked_attention(const ConstBatch& q, const ConstBatch& k, const ConstBatch& v,
                        const Batch& out, const AttentionOptions& options) {
   ops::check_attention(q, k, v, out, options);
@@ -68,7 +61,7 @@ void checked_attention(const ConstBatch& q, const ConstBatch& k, const ConstBatc
       .mask = kind_of(options.mask),
       .causal = options.causal,
       .window = options.window.value_or(k.first().rows),
-      .scale = options.scale ? *options.scale : default_scale(q.first().cols),
+      .scale = options.scale ? *options.scale : ops::default_attention_scale(q.first().cols),
       .softcap = options.softcap.value_or(0)};
   cpu::attention(context, problem, [&](int64_t sequence) {
     return cpu::AttentionSequence{
@@ -79,6 +72,14 @@ void checked_attention(const ConstBatch& q, const ConstBatch& k, const ConstBatc
 }
 
 }  // namespace
+
+float ops::default_attention_scale(int64_t size) {
+  const cpu::DefaultFloatMode mode;
+  // The accesses to volatile keep the arithmetic between the two changes of mode.
+  const volatile double wide = size > 0 ? static_cast<double>(size) : 1;
+  const volatile auto scale = static_cast<float>(1 / std::sqrt(wide));
+  return scale;
+}
 
 void attention(const ConstBatch& q, const ConstBatch& k, const ConstBatch& v, const Batch& out,
                const AttentionOptions& options) {

@@ -70,8 +70,10 @@ void flat_quant(const ConstBatch& x, const ConstMatrix& p1, const ConstMatrix& p
   reporting_bad_alloc([&] {
     const FlatProblem problem = ops::check_flat_quant(x, p1, p2, out, options);
     const cpu::Context context = cpu::default_context();
-    cpu::flat_quant(context, {x, p1, p2, out, {options.clip_ratio, options.dst_max}}, problem,
-                    cpu::plan_flat(problem, context));
+    const auto token = [&](int64_t /*worker*/, int64_t index) { return x[index]; };
+    const std::optional layout = x.is_strided() ? std::optional(x.first()) : std::nullopt;
+    cpu::flat_quant(context, {token, layout, p1, p2, out, {options.clip_ratio, options.dst_max}},
+                    problem, cpu::plan_flat(problem, context));
   });
 }
 

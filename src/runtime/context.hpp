@@ -8,6 +8,7 @@
 namespace slantile::cpu {
 
 struct Isa;
+class Team;
 
 /// What a CPU operator runs with. Everything below src/ops takes a context and reads no global
 /// setting. Code that is already on a worker can run an operator on a context of its own, with one
@@ -16,6 +17,7 @@ struct Context {
   const Isa& isa;
   int64_t threads;
   Arena& arena;
+  Team* team = nullptr;  ///< has room for `threads`; without one, the workers are OpenMP's
 
   /// Calls `task(worker, index)` for each index below `count`, in the default floating-point mode.
   /// At most `workers` threads draw the indices in order; a single worker is the calling thread.

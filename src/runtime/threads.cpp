@@ -1,5 +1,5 @@
-// Workers come from OpenMP, so that a process that also runs PyTorch has one pool and not two that
-// fight for the cores.
+// Unless a context has a team, workers come from OpenMP, so that a process that also runs PyTorch
+// has one pool and not two that fight for the cores.
 #include "runtime/threads.hpp"
 
 #include <pthread.h>
@@ -22,6 +22,7 @@
 #include "runtime/context.hpp"
 #include "runtime/cpu_info.hpp"
 #include "runtime/float_mode.hpp"
+#include "runtime/team.hpp"
 
 namespace slantile::cpu {
 namespace {
@@ -90,9 +91,9 @@ std::atomic<bool> forked{loaded_in_forked_child()};
 
 void run_workers(int64_t threads, int64_t workers, Work work) {
   if (forked) return run_on_new_threads(workers, work);
-  // The whole team always starts, because libgomp ends the threads that a smaller one leaves out.
-  const auto team = static_cast<int>(std::max(workers, threads));
-#pragma omp parallel num_threads(team)
+  // All the threads always start, because libgomp ends those that a smaller region leaves out.
+  const auto size = static_cast<int>(std::max(workers, threads));
+#pragma omp parallel num_threads(size)
   for (int64_t worker = omp_get_thread_num(); worker < workers; worker += omp_get_num_threads()) {
     work(worker);
   }
@@ -134,7 +135,7 @@ void Context::parallel_for(int64_t count, int64_t workers,
     }
   };
   if (workers == 1) return work(0);
-  run_workers(threads, workers, work);
+  team != nullptr ? team->run(workers, work) : run_workers(threads, workers, work);
 }
 
 }  // namespace slantile::cpu

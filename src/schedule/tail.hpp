@@ -49,7 +49,7 @@ class Tail {
     return half;
   }
 
-  const Schedule& schedule_;
+  Schedule schedule_;
   int64_t cut_;  ///< how many tiles are cut up
   int64_t row_unit_;
   int64_t col_unit_;

@@ -90,7 +90,7 @@ TEST(Attention, ScoresFarApartInDifferentBlocks) {
   }
 }
 
-TEST(Attention, TheDigestIsTheStoredOne) {
+TEST(Digests, OfAttention) {
   if (cpu_misrounds_f16_ties()) GTEST_SKIP() << "this CPU misrounds f16 ties";
   for_each_isa([] {
     Random random(1);

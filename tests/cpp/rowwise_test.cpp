@@ -368,7 +368,7 @@ std::vector<RopeParameters> all_scalings() {
 }
 
 // A change of these needs an entry in the changelog. NaN counts as one value, whatever its payload.
-TEST(Rowwise, DigestsAreTheStoredOnes) {
+TEST(Digests, OfRowwiseOperators) {
   const std::map<std::string, uint64_t> stored{
       {"activation 0", 0xacf74503f9402d27},
       {"activation 1", 0xa28ea95fd819342f},

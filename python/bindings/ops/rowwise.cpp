@@ -161,8 +161,7 @@ PyArray run_activation(Activation function, nb::handle x, nb::handle up, nb::han
 
 PyArray call_activate(nb::handle x, std::string_view function, nb::handle up, nb::handle out,
                       nb::handle out_dtype) {
-  return run_activation(parse<Activation>("function", function, kActivationNames), x, up, out,
-                        out_dtype);
+  return run_activation(parse_activation("function", function), x, up, out, out_dtype);
 }
 
 PyArray call_silu(nb::handle x, nb::handle up, nb::handle out, nb::handle out_dtype) {
@@ -288,6 +287,10 @@ std::pair<PyArray, double> call_rope_frequencies(
 }
 
 }  // namespace
+
+Activation parse_activation(std::string_view name, std::string_view text) {
+  return parse<Activation>(name, text, kActivationNames);
+}
 
 void bind_rowwise(nb::module_& module) {
   const auto x = "x"_a.none();

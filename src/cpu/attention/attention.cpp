@@ -15,10 +15,10 @@ constexpr int64_t kMostTileQueries = 512;
 
 /// How a call is cut into tiles. No choice here changes a bit of a result.
 struct Tiling {
-  Tiling(const AttentionProblem& problem, int64_t most_threads) {
-    // In multiply-adds, this is several times what waking a thread costs. A single position is
+  Tiling(const AttentionProblem& problem, const Context& context) {
+    // In multiply-adds, this is several times what it costs to start a worker. A single position is
     // bound by memory, and costs as much as a few.
-    constexpr double kLeastWorkPerThread = 200000;
+    const double least_work = context.team != nullptr ? 25000 : 200000;
     constexpr int64_t kTasksPerThread = 4;
     constexpr int64_t kMostFlagBytes = 8 * kMiB;
     const int64_t keys = std::max<int64_t>(std::min(problem.most_keys, problem.window), 1);
@@ -27,7 +27,7 @@ struct Tiling {
                         static_cast<double>(problem.most_queries * problem.group() + 4) *
                         static_cast<double>(keys + 8) * static_cast<double>(sizes);
     threads = static_cast<int64_t>(
-        std::clamp(work / kLeastWorkPerThread, 1.0, static_cast<double>(most_threads)));
+        std::clamp(work / least_work, 1.0, static_cast<double>(context.threads)));
 
     // The queries and their sums take a quarter of L2. More of them would save little packing.
     const int64_t queries =
@@ -109,7 +109,7 @@ class alignas(kCacheLine) Worker {
 
 void attention(const Context& context, const AttentionProblem& problem,
                FunctionRef<AttentionSequence(int64_t)> sequence_at) {
-  const Tiling tiling(problem, context.threads);
+  const Tiling tiling(problem, context);
   Carver measure;
   measure.take<Worker>(1);
   const Worker measured(context.isa, problem, tiling, measure);

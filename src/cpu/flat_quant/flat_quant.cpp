@@ -113,8 +113,8 @@ class FlatRun {
   /// Packing a contiguous token as one long row is faster than packing its rows. They then have no
   /// padding, which only the left operand of a product can do without.
   [[nodiscard]] bool packs_as_one_row() const {
-    if (!problem_.has_p2 || !operands_.x.is_strided()) return false;
-    const ConstMatrix token = operands_.x.first();
+    if (!problem_.has_p2 || !operands_.layout) return false;
+    const ConstMatrix& token = *operands_.layout;
     if (token.row_stride != problem_.n * token.col_stride) return false;
     return gemm_.kernels().word_values == 1 ||
            (token.col_stride == size_of(token.dtype) && problem_.n % gemm_.kernels().k_step == 0);
@@ -151,7 +151,7 @@ class FlatRun {
       if (problem_.has_p2) gemm_.pack_b(operands_.p2, own + at_.p2, at_.n_stride);
     }
     for (int64_t slot = 0; slot < tokens.size(); ++slot) {
-      ConstMatrix token = operands_.x[tokens.begin + slot];
+      ConstMatrix token = operands_.x(worker, tokens.begin + slot);
       if (dense_x_) {
         token.cols *= token.rows;
         token.row_stride *= std::exchange(token.rows, 1);

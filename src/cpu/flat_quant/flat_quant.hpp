@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "cpu/gemm/block.hpp"
 #include "runtime/context.hpp"
@@ -14,7 +15,9 @@
 namespace slantile::cpu {
 
 struct FlatOperands {
-  const ConstBatch& x;
+  /// Gives a token to the worker that is about to pack it, so the caller may compute it just then.
+  FunctionRef<ConstMatrix(int64_t worker, int64_t token)> x;
+  std::optional<ConstMatrix> layout;  ///< that all the tokens have, if they share one
   const ConstMatrix& p1;
   const ConstMatrix& p2;
   const Quantized& out;

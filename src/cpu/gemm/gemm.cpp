@@ -1,6 +1,7 @@
 #include "cpu/gemm/gemm.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "cpu/dispatch.hpp"
@@ -239,12 +240,33 @@ void Gemm::run_tile(const Tile& tile, std::byte* scratch) const {
 }
 
 void Gemm::run(const Context& context, std::span<Segment> segments) const {
-  const int64_t workers = std::min(plan_.threads, context.threads);
-  const Schedule schedule(segments, plan_);
-  const Scratch scratch = context.arena.take(workers, scratch_bytes());
-  const Tail tail(schedule, workers, operands_.shape().mr, kGemvCols);
-  context.parallel_for(tail.size(), workers, [&](int64_t worker, int64_t turn) {
-    run_tile(tail.at(turn), scratch.of(worker));
+  const GemmJob job{this, segments};
+  run_together(context, {&job, 1});
+}
+
+void Gemm::run_together(const Context& context, std::span<const GemmJob> jobs) {
+  int64_t workers = 1;
+  int64_t bytes = 0;
+  for (const GemmJob& job : jobs) {
+    workers = std::max(workers, std::min(job.gemm->plan_.threads, context.threads));
+    bytes = std::max(bytes, job.gemm->scratch_bytes());
+  }
+  std::array<std::optional<Tail>, kMostJobs> tails;
+  int64_t turns = 0;
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    const Gemm& gemm = *jobs[i].gemm;
+    // Only the last job's tiles are cut up, since those of the next job fill the gaps of the
+    // others.
+    turns += tails[i]
+                 .emplace(Schedule(jobs[i].segments, gemm.plan_),
+                          i + 1 == jobs.size() ? workers : 1, gemm.operands_.shape().mr, kGemvCols)
+                 .size();
+  }
+  const Scratch scratch = context.arena.take(workers, bytes);
+  context.parallel_for(turns, workers, [&](int64_t worker, int64_t turn) {
+    size_t i = 0;
+    for (; turn >= tails[i]->size(); ++i) turn -= tails[i]->size();
+    jobs[i].gemm->run_tile(tails[i]->at(turn), scratch.of(worker));
   });
 }
 
