@@ -77,11 +77,11 @@ class AtExit {
 
 /// Cuts the requests into chunks, and runs those in order.
 void run_chunks(model::Step& step, std::span<const DecoderRequest> requests, Matrix logits,
-                FunctionRef<void()> after_each_block) {
+                FunctionRef<void()> before_each_block) {
   int64_t pieces = 0;
   int64_t room = kChunkTokens;
   const auto run_chunk = [&] {
-    const int64_t written = step.run(std::exchange(pieces, 0), logits, after_each_block);
+    const int64_t written = step.run(std::exchange(pieces, 0), logits, before_each_block);
     logits = model::rows_of(logits, {written, logits.rows});
     room = kChunkTokens;
   };

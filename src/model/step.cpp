@@ -222,11 +222,12 @@ void Step::write_logits(const Matrix& logits) const {
   });
 }
 
-int64_t Step::run(int64_t count, const Matrix& logits, FunctionRef<void()> after_each_block) {
+int64_t Step::run(int64_t count, const Matrix& logits, FunctionRef<void()> before_each_block) {
   chunk_ = {pieces_, static_cast<size_t>(count)};
   context_.parallel_for(1, 1, [&](int64_t /*worker*/, int64_t /*index*/) { embed(); });
   for (int64_t index = 0; index < std::ssize(model_.blocks); ++index) {
     const Block& block = model_.blocks[static_cast<size_t>(index)];
+    before_each_block();
     run_normed(block.qkv, block.attention_norm, rows_of(qkv_, {0, rows_}));
     for_each_band(context_, rows_, qkv_.cols, [&](Range band) { store_keys(index, band); });
     // After the last block's keys and values, only the logits remain to be computed.
@@ -239,7 +240,6 @@ int64_t Step::run(int64_t count, const Matrix& logits, FunctionRef<void()> after
     };
     add_output(block.out, {rows_, write_attended});
     run_mlp(block);
-    after_each_block();
   }
   write_logits(rows_of(logits, {0, rows_}));
   return rows_;

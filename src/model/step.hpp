@@ -32,7 +32,7 @@ class Step {
   [[nodiscard]] Piece* pieces() const { return pieces_; }
 
   /// Runs the first `count` pieces, and writes the first rows of `logits`. Returns how many.
-  int64_t run(int64_t count, const Matrix& logits, FunctionRef<void()> after_each_block);
+  int64_t run(int64_t count, const Matrix& logits, FunctionRef<void()> before_each_block);
 
  private:
   void embed();

@@ -128,7 +128,7 @@ TEST(CDecoder, NullsAndZerosAreRefused) {
   slantile_decoder* decoder = nullptr;
   slantile_cache* cache = nullptr;
   EXPECT_EQ(slantile_decoder_create(nullptr, SLANTILE_F32, &decoder), SLANTILE_BAD_VALUE);
-  EXPECT_EQ(slantile_decoder_create(&zeros, SLANTILE_F32, &decoder), SLANTILE_BAD_VALUE);
+  EXPECT_EQ(slantile_decoder_create(&zeros, SLANTILE_F32, &decoder), SLANTILE_BAD_TYPE);
   EXPECT_EQ(slantile_cache_create(nullptr, &cache), SLANTILE_BAD_VALUE);
   EXPECT_EQ(slantile_decoder_forward(nullptr, nullptr, 1, {}, nullptr, nullptr),
             SLANTILE_BAD_VALUE);

@@ -13,7 +13,7 @@
 #include <thread>
 #include <vector>
 
-#include "slantile/slantile.h"
+#include "slantile/decoder.h"
 
 namespace {
 
@@ -116,6 +116,48 @@ void shared_token(Floats& out) {
   check(slantile_dequantize(nullptr, x.view, view(out, 1, kSide * kRows)));
 }
 
+/// All the callers share it. It has one block, with four experts.
+const slantile_decoder* shared_decoder() {
+  static const slantile_decoder* const decoder = [] {
+    const slantile_vector norm = slantile_contiguous(numbers().data(), SLANTILE_F32, kSide);
+    const std::array squares{input(kSide), input(kSide), input(kSide), input(kSide)};
+    const slantile_linear_layer dense{1, squares.data()};
+    const slantile_linear_layer experts{4, squares.data()};
+    const slantile_router router{input(4), 2};
+    const slantile_decoder_block block{.attention_norm = norm,
+                                       .qkv = {dense, dense, dense},
+                                       .out = dense,
+                                       .mlp_norm = norm,
+                                       .gate_up = {experts, experts},
+                                       .down = experts,
+                                       .router = &router};
+    const slantile_decoder_weights weights{.embedding = input(kSide),
+                                           .blocks = &block,
+                                           .block_count = 1,
+                                           .final_norm = norm,
+                                           .head = dense,
+                                           .heads = 4,
+                                           .kv_heads = 4,
+                                           .head_size = kSide / 4,
+                                           .context = 100,
+                                           .activation = SLANTILE_ACTIVATION_SILU};
+    slantile_decoder* made = nullptr;
+    check(slantile_decoder_create(&weights, SLANTILE_F32, &made));
+    return made;
+  }();
+  return decoder;
+}
+
+void whole_model(Floats& out) {
+  slantile_cache* cache = nullptr;
+  check(slantile_cache_create(shared_decoder(), &cache));
+  for (const int64_t count : {4, 1, 4}) {
+    const slantile_request request{cache, kLengths.data(), count, 1};
+    check(slantile_decoder_forward(shared_decoder(), &request, 1, view(out, 1), nullptr, nullptr));
+  }
+  slantile_cache_destroy(cache);
+}
+
 constexpr std::array kOperators{dense,
                                 few_rows_packed,
                                 masked,
@@ -123,7 +165,8 @@ constexpr std::array kOperators{dense,
                                 dot,
                                 quantised_layer<SLANTILE_INT4>,
                                 quantised_layer<SLANTILE_MXFP4>,
-                                shared_token};
+                                shared_token,
+                                whole_model};
 
 Floats result_of(size_t which) {
   Floats out(numbers().size());
