@@ -59,10 +59,16 @@ def test_eval_compares_with_the_original(run):
         both["simulated"]["perplexity"], rel=0.01
     )
     assert set(both["quantised"]) == {
+        "tensor_bytes",
         "perplexity",
+        "kl_divergence",
+        "same_top_token",
         "prefill_tokens_per_second",
         "decode_tokens_per_second",
     }
+    assert both["original"]["tensor_bytes"] == 2 * sum(p.numel() for p in build().parameters())
+    assert 0 < both["quantised"]["kl_divergence"] < 0.05
+    assert 0.5 < both["quantised"]["same_top_token"] <= 1
 
     Path("source").rename("elsewhere")
     command = command.replace("source", "elsewhere")

@@ -1,15 +1,25 @@
-"""`slantile eval`: measures a model's perplexity and speed, beside those of its original."""
+"""`slantile eval`: measures a model's size, accuracy and speed, beside its original's."""
 
 import argparse
 import functools
 import statistics
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from slantile.cli import common, model_common
 
 _PROMPT_TOKENS, _NEW_TOKENS, _TIMING_ROUNDS = 512, 16, 3
+# The columns of the table: a figure's heading and format, and whether to give its ratio too.
+_COLUMNS: dict[str, tuple[str, Callable[[float], str], bool]] = {
+    "tensor_bytes": ("MiB", lambda value: f"{value / 2**20:.1f}", False),
+    "perplexity": ("perplexity", "{:.3f}".format, True),
+    "kl_divergence": ("KL", "{:.4f}".format, False),
+    "same_top_token": ("same top", "{:.1%}".format, False),
+    "prefill_tokens_per_second": ("prefill tokens/s", "{:.1f}".format, True),
+    "decode_tokens_per_second": ("decode tokens/s", "{:.1f}".format, True),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,31 +73,50 @@ def _find_original(folder: Path, named: str | None) -> Path | None:
     return original
 
 
-def _measure(args: argparse.Namespace, label: str, folder: Path, tokens: Any) -> dict[str, float]:
-    from slantile.models import evaluation, load, text
+def _measure(
+    args: argparse.Namespace, folders: dict[str, Path], tokens: Any
+) -> dict[str, dict[str, float]]:
+    from slantile.models import evaluation, load, loading, text
 
-    model = load(folder, device=args.device, simulate=label == "simulated")
-    text.check_vocabulary(tokens, model.config)
+    models = {
+        label: load(folder, device=args.device, simulate=label == "simulated")
+        for label, folder in folders.items()
+    }
+    if len({model.config.vocab_size for model in models.values()}) > 1:
+        raise ValueError(f"{folders['original']} has another vocab_size, so it would not compare")
+    text.check_vocabulary(tokens, next(iter(models.values())).config)
     with model_common.progress_bars() as bars:
-        advance = functools.partial(bars.advance, bars.add_task(label, total=len(tokens)))
-        figures = {"perplexity": evaluation.perplexity(model, tokens, advance)}
-    if label != "simulated":
+        rows = evaluation.compare(
+            {label: evaluation.predictor(model) for label, model in models.items()},
+            tokens,
+            "original" if "original" in models else None,
+            functools.partial(bars.advance, bars.add_task("evaluating", total=len(tokens))),
+        )
+    models.pop("simulated", None)
+    for label, model in models.items():
         prompt = tokens[:1, :_PROMPT_TOKENS]
         rounds = [evaluation.speed(model, prompt, _NEW_TOKENS) for _ in range(_TIMING_ROUNDS)]
-        figures["prefill_tokens_per_second"] = statistics.median(r.prefill for r in rounds)
-        figures["decode_tokens_per_second"] = statistics.median(r.decode for r in rounds)
-    return figures
+        rows[label] |= {
+            "tensor_bytes": loading.open_reader(folders[label]).tensors.nbytes(),
+            "prefill_tokens_per_second": statistics.median(r.prefill for r in rounds),
+            "decode_tokens_per_second": statistics.median(r.decode for r in rounds),
+        }
+    return rows
 
 
 def _print_table(rows: dict[str, dict[str, float]]) -> None:
-    print(f"{'':10}{'perplexity':>19}{'prefill tokens/s':>21}{'decode tokens/s':>21}")
-    for label, figures in rows.items():
-        cells = []
-        for name, value in figures.items():
-            compared = "original" in rows and label != "original"
-            ratio = f" ({value / rows['original'][name]:.3f}x)" if compared else ""
-            cells.append(f"{value:.{3 if name == 'perplexity' else 1}f}{ratio}")
-        print(f"{label:10}" + "  ".join(f"{cell:>19}" for cell in cells))
+    columns = [[f"{label:9}" for label in ("", *rows)]]
+    original = rows.get("original")
+    for name, (heading, formatted, has_ratio) in _COLUMNS.items():
+        cells = [formatted(row[name]) if name in row else "" for row in rows.values()]
+        for index, row in enumerate(rows.values()):
+            if has_ratio and original and row is not original and name in row:
+                cells[index] += f" ({row[name] / original[name]:.3f}x)"
+        if any(cells):
+            width = max(map(len, (heading, *cells)))
+            columns.append([cell.rjust(width) for cell in (heading, *cells)])
+    for line in zip(*columns, strict=True):
+        print("  ".join(line).rstrip())
 
 
 def run(args: argparse.Namespace) -> int:
@@ -116,7 +145,7 @@ def run(args: argparse.Namespace) -> int:
         if not tokens_for(original).equal(tokens):
             raise ValueError(f"{original} has another tokenizer, so perplexities would not compare")
 
-    rows = {label: _measure(args, label, path, tokens) for label, path in folders.items()}
+    rows = _measure(args, folders, tokens)
     if args.json:
         common.print_json({"samples": tokens.shape[0], "length": tokens.shape[1], **rows})
     else:

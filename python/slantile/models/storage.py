@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor
 
 from slantile._architectures import read_fields
-from slantile._files import open_safetensors, read_json_object
+from slantile._files import first_bytes, open_safetensors, read_json_object
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 # What a folder needs besides its tensors. None of these holds Python code.
@@ -129,6 +129,13 @@ class Tensors:
 
     def blocks(self) -> int:
         return len({name.split(".")[2] for name in self.files if name.startswith("model.layers.")})
+
+    def nbytes(self) -> int:
+        """The size of the tensors: that of the files, less their headers."""
+        return sum(
+            path.stat().st_size - 8 - int.from_bytes(first_bytes(path)[:8], "little")
+            for path in set(self.files.values())
+        )
 
     def get(
         self, name: str, shape: Sequence[int] | None, dtypes: Sequence[torch.dtype] | None = FLOATS
