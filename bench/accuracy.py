@@ -17,8 +17,10 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 import slantile as st
-from slantile import models
-from slantile.models import checkpoint, evaluation, loading, storage, text
+from slantile import _folders, models
+from slantile._checkpoint import read_manifest
+from slantile._files import sha256
+from slantile.models import checkpoint, evaluation, loading, text
 
 FORMATS = ("Q4_0", "IQ4_NL", "IQ4_XS", "Q4_K_S", "Q8_0")
 COLOURS = {"slantile": "#0b6bcb", "llama.cpp": "#6b7480"}
@@ -88,7 +90,7 @@ def measure(args: argparse.Namespace, original: Path, tokens: Tensor, known: Row
             path = gguf_file(args, original, format)
             predictors[label], sizes[label] = gguf_predictor(path, args.length)
     for folder in args.checkpoints:
-        label = f"slantile {checkpoint.read_manifest(folder)['about']['scheme']}"
+        label = f"slantile {read_manifest(folder)['about']['scheme']}"
         if label in predictors:
             raise ValueError(f"{folder} is a second checkpoint of the scheme in {label!r}")
         predictors[label] = evaluation.predictor(models.load(folder))
@@ -121,13 +123,13 @@ def draw(path: Path, title: str, rows: Rows) -> None:
 def main() -> None:
     args = parse_arguments()
     torch.set_num_threads(st.get_num_threads())
-    original = storage.locate(args.model)
+    original = _folders.locate(args.model)
     tokenizer, content = models.load_tokenizer(original), text.read_text(args.text)
     tokens = text.sequences(content, args.text, tokenizer, args.samples, args.length)
 
     args.work.mkdir(parents=True, exist_ok=True)
     path = args.work / "results.json"
-    job = {"model": args.model, "text": storage.sha256(args.text), "shape": list(tokens.shape)}
+    job = {"model": args.model, "text": sha256(args.text), "shape": list(tokens.shape)}
     results: dict[str, Any] = json.loads(path.read_text()) if path.exists() else job | {"rows": {}}
     if any(results[key] != value for key, value in job.items()):
         sys.exit(f"{path} is of another model or other tokens; name another --work")

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -43,6 +44,20 @@ def open_safetensors(path: Path, framework: str = "np") -> Iterator[Any]:
             yield file
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} cannot be read as a .safetensors file: {error}") from None
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def file_in(folder: Path, name: object, listed_by: Path) -> Path:
+    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ValueError(f"{listed_by} lists the file {name!r}; expected one in its own folder")
+    return folder / name
 
 
 def copy_permissions(old: Path, new: Path) -> None:

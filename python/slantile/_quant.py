@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,22 @@ class PackedQuantized:
                 f"version {PACKED_VERSION}; load them with the slantile that saved them"
             )
         vars(self).update({name: value for name, value in state.items() if name != "version"})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PackedExperts(Sequence[PackedQuantized]):
+    """Packed weights of one format and one `shape`, whose arrays are stacked on a first axis."""
+
+    codes: Any
+    scales: Any
+    format: str
+    shape: tuple[int, int]
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, index: Any) -> Any:
+        return PackedQuantized(self.codes[index], self.scales[index], self.format, self.shape)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -46,3 +46,11 @@ def isa(request):
     """Runs a test once on each instruction set that this machine has."""
     st.set_isa(request.param)
     return request.param
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """A stand-in for the Hugging Face hub, so that nothing is sent to the real one."""
+    from fake_hub import FakeHub
+
+    return FakeHub(tmp_path_factory.mktemp("hub"), monkeypatch)

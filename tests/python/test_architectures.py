@@ -10,7 +10,7 @@ import tiny_models as tiny
 from tiny_models import torch
 
 from slantile._architectures import ARCHITECTURES, describe, read_model
-from slantile.models import architecture, reader
+from slantile.models import architecture, loading
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 5, "num_hidden_layers": 3}
 VARIANTS = [
@@ -30,7 +30,7 @@ def test_a_description_agrees_with_transformers(kind, tmp_path):
         fields = {"model_type": kind, "num_hidden_layers": 2} | variant
         (tmp_path / "config.json").write_text(json.dumps(fields))
         ours = read_model(tmp_path)
-        model = architecture.skeleton(tmp_path, len(ours.blocks))
+        model = architecture.skeleton(tmp_path)
         config, layers = model.config, model.model.layers
         shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
         assert ours.parameters() == shapes
@@ -48,7 +48,7 @@ def test_a_description_agrees_with_transformers(kind, tmp_path):
 @pytest.mark.parametrize("as_published", [True, False])
 def test_experts_are_read_in_every_spelling(kind, as_published, tmp_path):
     model = tiny.build(kind)
-    source = reader.plain(tiny.save(model, tmp_path, save_original_format=as_published))
+    source = loading.open_reader(tiny.save(model, tmp_path, save_original_format=as_published))
     assert as_published == all("gate_up_proj" not in name for name in source.tensors.files)
     for name, parameter in model.named_parameters():
         assert torch.equal(source.parameter(name, parameter.shape).float(), parameter)

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import stat
 from pathlib import Path
 
@@ -216,8 +217,11 @@ def test_tune_a_quantised_model(succeed, fail):
     }
     assert asked["lm_head"]["op"] == "matmul"
 
-    Path("slantile.json").write_text(json.dumps({"groups": [{"activations": "int4"}]}))
-    assert jobs() == asked
+    shutil.copytree(Path(__file__).parent / "fixtures/0.2.0/w4a4", ".", dirs_exist_ok=True)
+    in_checkpoint = jobs()
+    Path("slantile.json").rename("aside")
+    assert in_checkpoint == jobs("--op quant_matmul --a-format int4")
+    Path("aside").rename("slantile.json")
     assert jobs("--op matmul")["down"]["op"] == "matmul"
     Path("slantile.json").write_text(json.dumps({"groups": []}))
     assert "slantile.json" in fail("tune --config .")

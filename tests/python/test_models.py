@@ -316,7 +316,7 @@ def test_a_full_disk_keeps_the_finished_blocks(source, finished, tmp_path, monke
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("slantile.json", lambda m: m.update(version=2), "version 2, .* upgrade slantile"),
+        ("slantile.json", lambda m: m.update(version=3), "version 3, .* upgrade slantile"),
         ("slantile.json", lambda m: m.update(format="gguf"), "format 'gguf'"),
         ("slantile.json", lambda m: m.pop("groups"), "groups is None"),
         ("slantile.json", lambda m: m["groups"].pop(), r"no tensor .*down_proj\.weight"),
@@ -328,8 +328,9 @@ def test_a_full_disk_keeps_the_finished_blocks(source, finished, tmp_path, monke
             lambda m: m["groups"][0]["layers"].extend(m["groups"][1]["layers"]),
             "do not share an input",
         ),
-        ("config.json", lambda c: c.update(intermediate_size=80), r"config.json calls for \[80"),
-        ("config.json", lambda c: c.update(num_hidden_layers=10**9), "are of 2 blocks"),
+        ("config.json", lambda c: c.update(intermediate_size=80), "sizes multiply to 80"),
+        ("config.json", lambda c: c.update(num_hidden_layers=3), "are of 2 blocks"),
+        ("config.json", lambda c: c.update(num_hidden_layers=10**9), "expected at most 4096"),
         ("config.json", lambda c: c.update(hidden_size="wide"), "does not describe a model"),
         ("config.json", lambda c: c.update(model_type="gpt2"), "'gpt2' is not supported"),
     ],

@@ -4,7 +4,6 @@ import json
 import pydoc_data.topics
 import shlex
 import shutil
-import types
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,6 @@ from slantile.bench import suite
 from slantile.bench.suites import model as model_suite
 from slantile.bench.timer import Timer
 from slantile.cli import main
-from slantile.models import storage
 
 QUICK = "--samples 4 --length 32 --steps 1"
 
@@ -110,20 +108,10 @@ def test_eval_recognises_the_original_of_a_released_checkpoint(run):
     assert ("original" in json.loads(out), err) == (True, "")
 
 
-def test_eval_fetches_the_revision_that_was_quantised(run, monkeypatch):
-    """The hub is a folder of commits here, and serves the last one by default."""
-
-    def snapshot(name, revision=None, allow_patterns=None):
-        return Path("hub", revision or max(commit.name for commit in Path("hub").iterdir()))
-
-    def file(name, filename, revision=None):
-        return snapshot(name, revision) / filename
-
-    hub = types.SimpleNamespace(snapshot_download=snapshot, hf_hub_download=file)
-    monkeypatch.setattr(storage, "huggingface_hub", hub)
-    shutil.copytree("source", f"hub/{'1' * 40}")
+def test_eval_fetches_the_revision_that_was_quantised(run, hub):
+    hub.publish("owner/name", "source")
     run(f"quantize owner/name -o new --text source/text {QUICK}")
-    retrain(f"hub/{'2' * 40}")
+    hub.publish("owner/name", retrain("retrained"))
     original = json.loads(run(f"eval new {BRIEFLY}").out)["original"]
     expected = json.loads(run(f"eval source {BRIEFLY}").out)["model"]
     assert original["perplexity"] == expected["perplexity"]
@@ -164,7 +152,7 @@ def test_generate_streams_what_it_reports_without_control_codes(run, folder):
         (f"generate out {'x' * 128}", "the prompt has 128 tokens"),
     ],
 )
-def test_bad_input_gives_one_line_and_changes_nothing(run, command, message):
+def test_bad_input_gives_one_line_and_changes_nothing(run, hub, command, message):
     for name, data in {
         "empty": b" \r\n",
         "short": b"Hello",

@@ -51,5 +51,7 @@ def test_rope_parameters_are_read(scaling, tmp_path):
 )
 def test_a_rule_that_is_not_followed_is_refused_by_name(fields, tmp_path):
     edit_json(save(build(), tmp_path) / "config.json", lambda config: config.update(fields))
-    with pytest.raises(ValueError, match=f"{next(iter(fields))}.* not supported"):
+    with pytest.raises(
+        ValueError, match=f"{next(iter(fields))}.* (not one for each|not supported)"
+    ):
         models.load(tmp_path)

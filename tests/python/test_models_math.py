@@ -5,7 +5,7 @@ from tiny_models import TOKENS, build, distance, save, torch
 
 import slantile as st
 from slantile._model_settings import SCHEMES
-from slantile.models import architecture, gptq, learning, reader, rounding, transform
+from slantile.models import architecture, gptq, learning, loading, rounding, transform
 from slantile.models.algebra import relative_error
 from slantile.models.block import Block
 
@@ -67,11 +67,11 @@ def test_error_compensation_beats_nearest_rounding(format):
 
 
 def first_block(model, folder):
-    source = reader.plain(save(model, folder))
-    skeleton = architecture.skeleton(folder, source.tensors.blocks())
+    source = loading.open_reader(save(model, folder))
+    skeleton = architecture.skeleton(folder)
     states = model(TOKENS, output_hidden_states=True).hidden_states
     inputs, outputs = (state.flatten(0, 1) for state in states[:2])
-    return Block(skeleton, source.tensors, 0, TOKENS.shape[1], inputs), inputs, outputs, skeleton
+    return Block(skeleton, source, 0, TOKENS.shape[1], inputs), inputs, outputs, skeleton
 
 
 @pytest.mark.parametrize("kind", architecture.MODEL_TYPES)

@@ -22,6 +22,8 @@ MIXTURES = {
 }
 MULTIPLIERS = {"embedding_multiplier": 1.5, "attention_multiplier": 0.2}
 MULTIPLIERS |= {"residual_multiplier": 0.7, "logits_scaling": 3.0}
+# PyTorch's grouped product does not take odd sizes.
+STOCK = {"dtype": torch.float32, "experts_implementation": "eager"}
 
 
 def skip_unless_supported(kind):
@@ -40,7 +42,7 @@ def build(kind="llama", **fields):
         sizes |= MULTIPLIERS
     config = transformers.AutoConfig.for_model(kind, **sizes | {"head_dim": 12} | fields)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_config(config, **STOCK)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "norm" in name:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from slantile import _folders
+from slantile._checkpoint import MANIFEST, field, read_manifest
 from slantile.cli import common, model_common
 
 _PROMPT_TOKENS, _NEW_TOKENS, _TIMING_ROUNDS = 512, 16, 3
@@ -48,24 +50,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _find_original(folder: Path, named: str | None) -> Path | None:
     """The folder of the model to compare with: the one `named`, or the one that was quantised."""
-    from slantile.models import checkpoint, loading, storage
+    from slantile.models import loading
 
-    path = folder / checkpoint.MANIFEST
+    path = folder / MANIFEST
     if not path.exists():
-        return storage.locate(named) if named else None
-    about = checkpoint.field(path, {"about": {}} | checkpoint.read_manifest(folder), "about", dict)
-    name: str = named or checkpoint.field(path, about, "original", str)
+        return _folders.locate(named) if named else None
+    about = field(path, {"about": {}} | read_manifest(folder), "about", dict)
+    name: str = named or field(path, about, "original", str)
     if named:
-        original = storage.locate(named)
+        original = _folders.locate(named)
     elif not name.startswith("./"):
-        revision = checkpoint.field(path, about, "revision", str, type(None))
-        original = storage.locate(name, revision)
+        revision = field(path, about, "revision", str, type(None))
+        original = _folders.locate(name, revision)
     elif not (original := folder / name).is_dir():
         print("slantile: the original model has moved; name it with --original", file=sys.stderr)
         return None
 
     digest = about.get("model")
-    if digest and digest != storage.model_digest(loading.open_reader(original).tensors):
+    if digest and digest != _folders.model_digest(loading.open_reader(original).tensors):
         problem = f"{original} has other weights or another config than {folder} was made from"
         if not named:
             raise ValueError(f"{problem}; name the original with --original, or pass --alone")
@@ -123,12 +125,12 @@ def run(args: argparse.Namespace) -> int:
     if args.length < 16:
         raise ValueError(f"--length is {args.length}; expected at least 16")
     model_common.import_torch()
-    from slantile.models import architecture, loading, storage, text
+    from slantile.models import architecture, storage, text
 
     content = text.read_text(args.text)
-    folder = storage.locate(args.model)
-    config = architecture.skeleton(folder, loading.open_reader(folder).tensors.blocks()).config
-    length, quantized = text.longest_sequence(config, args.length), loading.is_quantized(folder)
+    folder = _folders.locate(args.model)
+    config = architecture.skeleton(folder).config
+    length, quantized = text.longest_sequence(config, args.length), _folders.is_quantized(folder)
 
     def tokens_for(model: Path) -> Any:
         return text.sequences(

@@ -12,7 +12,8 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from slantile._files import first_bytes, open_safetensors, read_json_object
+from slantile._files import first_bytes, open_safetensors
+from slantile._folders import shards
 
 
 class Location(NamedTuple):
@@ -73,11 +74,9 @@ def _read_safetensors(location: Location) -> NDArray[Any]:
 
 
 def _find_shard(index: Location) -> Location:
-    shards = read_json_object(index.path).get("weight_map")
-    if not isinstance(shards, dict):
-        raise ValueError(f"{index.path} has no weight_map; expected a sharded checkpoint's index")
-    name = _choose_tensor(index, shards)
-    return Location(index.path.parent / str(shards[name]), name)
+    files = shards(index.path)
+    name = _choose_tensor(index, files)
+    return Location(files[name], name)
 
 
 def read_array(text: str) -> NDArray[Any]:

@@ -5,6 +5,7 @@ import math
 import re
 from typing import Any
 
+from slantile import _folders
 from slantile.cli import common, model_common
 
 # A model can write what a terminal would take for a command.
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
     from slantile.models import load, storage, text
 
-    folder = storage.locate(args.model)
+    folder = _folders.locate(args.model)
     model, tokenizer = load(folder, device=args.device), storage.load_tokenizer(folder)
     ids = text.check_vocabulary(_encode(tokenizer, args.prompt, args.raw), model.config)
     longest = model.config.max_position_embeddings

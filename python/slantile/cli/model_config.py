@@ -1,17 +1,23 @@
-"""The linear layers of a language model, worked out from its Hugging Face config.json."""
+"""The linear layers of a language model, worked out from its Hugging Face config.json.
+
+An architecture that slantile describes gives its layers exactly. For any other they are inferred
+from the names of the config's fields.
+"""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from slantile import _architectures
+from slantile._checkpoint import MANIFEST, Listing, read_manifest
 from slantile._files import read_json_object
-from slantile._formats import FORMATS
 from slantile.cli import common
 
 _FUSED_QKV = ("phi3", "gpt_neox")
 _FUSED_GATE_UP = ("phi3", "glm", "glm4")
+# What the output calls each layer of a block's sites.
+_LABELS = (("q", "kv", "kv"), ("o",), ("up", "up"), ("down",))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,45 +28,35 @@ class Layer:
     b_layout: str = "col"  # nn.Linear stores its weight [N, K]
     experts: int = 0
     experts_per_token: int = 0
+    formats: tuple[str, str] | None = None  # of its activations and weights, if it is quantised
 
     @property
     def is_quantizable(self) -> bool:
-        """Whether the layer runs on `quant_matmul` in a quantised model."""
+        """Whether `--op quant_matmul` applies to the layer."""
         return not self.experts and self.name not in ("lm_head", "router", "shared_gate")
 
 
 class Config:
     def __init__(self, path: Path) -> None:
-        self._path = path / "config.json" if path.is_dir() else path
-        fields = read_json_object(self._path)
+        self.path = path / "config.json" if path.is_dir() else path
+        fields = read_json_object(self.path)
         text_fields = fields.get("text_config")  # where a multimodal model keeps its language model
         if isinstance(text_fields, dict):
             fields |= {key: value for key, value in text_fields.items() if value is not None}
-        self._fields: dict[str, Any] = fields
-        self.model_type = self._fields.get("model_type")
+        self.fields: dict[str, Any] = fields
+        self.model_type = self.fields.get("model_type")
 
     @property
     def dtype(self) -> str | None:
         """The type that the weights were saved in, if slantile multiplies it."""
-        name = self._fields.get("dtype") or self._fields.get("torch_dtype")
+        name = self.fields.get("dtype") or self.fields.get("torch_dtype")
         return str(name) if name in common.DTYPES else None
-
-    @functools.cached_property
-    def activation_format(self) -> str | None:
-        """The format of the activations, if this is a folder that `slantile quantize` wrote."""
-        path = self._path.with_name("slantile.json")
-        if not path.is_file():
-            return None
-        match read_json_object(path):
-            case {"groups": [{"activations": str(name)}, *_]} if name in FORMATS:
-                return name
-        raise ValueError(f"{path} names no format of activations that this version knows")
 
     @property
     def has_dense_layers(self) -> bool:
         """Whether some blocks of a mixture-of-experts model have a plain MLP."""
         return (
-            bool(self._fields.get("mlp_only_layers"))
+            bool(self.fields.get("mlp_only_layers"))
             or self.optional("first_k_dense_replace") > 0
             or self.optional("decoder_sparse_step") > 1
         )
@@ -68,11 +64,11 @@ class Config:
     def optional(self, *keys: str) -> int:
         """The first of the keys that holds a size, or 0."""
         for key in keys:
-            value = self._fields.get(key)
+            value = self.fields.get(key)
             if value is None or value == 0:
                 continue
             if type(value) is not int or not 0 < value < 2**31:
-                raise ValueError(f"{self._path}: {key} is {value!r}; expected a positive integer")
+                raise ValueError(f"{self.path}: {key} is {value!r}; expected a positive integer")
             return value
         return 0
 
@@ -80,7 +76,7 @@ class Config:
         if size := self.optional(*keys):
             return size
         raise ValueError(
-            f"{self._path} has no {keys[0]}; expected the config of a Llama-like, GPT-2 or "
+            f"{self.path} has no {keys[0]}; expected the config of a Llama-like, GPT-2 or "
             "mixture-of-experts model (for others, give the shapes with --shape)"
         )
 
@@ -145,8 +141,38 @@ def _expert_layers(config: Config, hidden: int, experts: int) -> Iterator[Layer]
         yield from _mlp_layers(config, "", hidden, config.required("intermediate_size"))
 
 
+def _described_layers(config: Config) -> Iterator[Layer]:
+    model, manifest = (
+        _architectures.describe(config.fields, config.path),
+        config.path.with_name(MANIFEST),
+    )
+    groups = (
+        Listing(read_manifest(manifest.parent), manifest, model).groups if manifest.exists() else []
+    )
+    formats = {layer: (g.activations, name) for g in groups for layer, name in g.formats.items()}
+
+    def labelled(label: str, layer: _architectures.Layer, chosen: int = 0) -> Layer:
+        sizes = Layer(label, layer.inputs, layer.outputs, formats=formats.get(layer))
+        if not layer.experts:
+            return sizes
+        return dataclasses.replace(
+            sizes, name=f"expert_{label}", experts=layer.experts, experts_per_token=chosen
+        )
+
+    for block in model.blocks:
+        if block.router:
+            yield labelled("router", block.router.layer)
+        for site, labels in zip(block.sites, _LABELS, strict=True):
+            for layer, label in zip(site.layers, labels, strict=False):
+                yield labelled(label, layer, block.router.chosen if block.router else 0)
+    yield labelled("lm_head", model.head.layers[0])
+
+
 def linear_layers(config: Config) -> Iterator[Layer]:
-    """One of each kind of layer: the blocks of a model are all alike."""
+    """One of each kind of layer."""
+    if isinstance(config.model_type, str) and config.model_type in _architectures.ARCHITECTURES:
+        yield from dict.fromkeys(_described_layers(config))
+        return
     if config.model_type == "gpt2":
         yield from _gpt2_layers(config)
         return

@@ -83,21 +83,23 @@ def _model_problems(
 ) -> Iterator[tuple[_Problem, str | None]]:
     """A problem for each layer and number of tokens, with the layer's name.
 
-    In a quantised model the weights are packed, and the layers that stay in 16 bits are tuned too.
+    A checkpoint's quantised layers have their own formats, and packed weights.
     """
-    quant = {"op": "quant_matmul", "b_layout": "nz"}
-    if config.activation_format:
-        quant["a_format"] = config.activation_format
-    default_op = "quant_matmul" if config.activation_format else None
-    quantized = given.get("op", default_op) in common.QUANT_OPERATORS
+    op = given.get("op")
     for_quant = {key: value for key, value in given.items() if key not in common.FLOAT_OPTIONS}
+    layers = list(model_config.linear_layers(config))
+    quantized = op in common.QUANT_OPERATORS if op else any(layer.formats for layer in layers)
     if quantized:
         given = {k: value for k, value in given.items() if k not in ("op", *common.QUANT_OPTIONS)}
     saved_dtype = {"dtype": config.dtype} if config.dtype else {}
-    for layer in model_config.linear_layers(config):
+    for layer in layers:
+        quant = {"b_layout": "nz"}
+        if layer.formats and "a_format" not in for_quant:
+            quant["a_format"], quant["b_format"] = layer.formats
+        quant |= for_quant | {"op": "grouped_quant_matmul" if layer.experts else "quant_matmul"}
         for m in tokens:
-            if quantized and layer.is_quantizable:
-                yield _layer_problem(layer, m) | quant | for_quant, layer.name
+            if quantized and (layer.formats or layer.is_quantizable):
+                yield _layer_problem(layer, m) | quant, layer.name
             else:
                 yield saved_dtype | _layer_problem(layer, m) | given, layer.name
 

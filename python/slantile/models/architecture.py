@@ -13,6 +13,7 @@ from slantile._architectures import (
     ATTENTION_LAYERS,
     MLP,
     MLP_LAYERS,
+    Model,
     describe,
     read_fields,
 )
@@ -58,14 +59,26 @@ def _config(fields: dict[str, Any]) -> Any:
     return config
 
 
-def skeleton(folder: Path, stored_blocks: int) -> Any:
+def check_parameters(model: Any, description: Model) -> None:
+    shapes = {name: tuple(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}
+    if others := shapes.items() ^ description.parameters().items():
+        advice = "; a mixture of experts needs a recent transformers 5"
+        raise ValueError(
+            f"{type(model).__name__} of transformers {transformers.__version__} and the language "
+            f"model of config.json differ in {min(others)[0]}"
+            f"{advice if any(block.router for block in description.blocks) else ''}"
+        )
+
+
+def make_rotary_embedding(model: Any) -> None:
+    """Its frequencies are in no checkpoint, and have no values in a model on the meta device."""
+    model.model.rotary_emb = type(model.model.rotary_emb)(config=model.config)
+
+
+def skeleton(folder: Path) -> Any:
     """The folder's transformers model in float32, with no memory for its parameters."""
     path = folder / "config.json"
     fields = read_fields(path)
-    if (blocks := fields.get("num_hidden_layers")) != stored_blocks:
-        raise ValueError(
-            f"{path} has num_hidden_layers {blocks!r}; the tensors are of {stored_blocks} blocks"
-        )
     for key in ("quantization_config", "auto_map", "attn_implementation", "_attn_implementation"):
         fields.pop(key, None)
     try:
@@ -74,15 +87,10 @@ def skeleton(folder: Path, stored_blocks: int) -> Any:
             model = transformers.AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, attn_implementation="sdpa"
             )
-        model.model.rotary_emb = type(model.model.rotary_emb)(config=model.config)
+        make_rotary_embedding(model)
     except Exception as error:  # transformers rejects a bad field with many kinds of exception.
         raise ValueError(f"{path} does not describe a model: {error!r}") from None
-    shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
-    if shapes != describe(fields, path).parameters():
-        raise ValueError(
-            f"transformers {transformers.__version__} gives {fields['model_type']} other "
-            "parameters than slantile knows; a mixture of experts needs a recent transformers 5"
-        )
+    check_parameters(model, describe(fields, path))
     return model.eval().requires_grad_(False)
 
 

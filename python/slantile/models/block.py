@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from slantile.models.algebra import product
 from slantile.models.architecture import DOWN, GATE_UP, OUT, QKV, SITES, block_prefix
-from slantile.models.storage import Tensors
+from slantile.models.reader import Reader
 
 # A Site takes rows of tokens, and returns the outputs of a site's layers side by side.
 Site = Callable[[Tensor], Tensor]
@@ -52,7 +52,7 @@ class Block:
     `sites` are its exact linear layers, and `vectors` are its norms' weights, by name.
     """
 
-    def __init__(self, model: Any, tensors: Tensors, index: int, length: int, like: Tensor) -> None:
+    def __init__(self, model: Any, source: Reader, index: int, length: int, like: Tensor) -> None:
         layer = model.model.layers[index]
         self.prefix = block_prefix(index)
         self.length = length
@@ -63,7 +63,7 @@ class Block:
         )
 
         found = {
-            name: tensors.get(self.prefix + name, parameter.shape).to(like, copy=True)
+            name: source.parameter(self.prefix + name, parameter.shape).to(like)
             for name, parameter in layer.named_parameters()
         }
         self.sites = []

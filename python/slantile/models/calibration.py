@@ -8,12 +8,14 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 import slantile as st
+from slantile import _folders
+from slantile._checkpoint import CheckpointReader
 from slantile._model_settings import SCHEMES, Settings
 from slantile._quant import Quantized
 from slantile.models import architecture, checkpoint, learning, loading, storage, transform
@@ -23,7 +25,7 @@ from slantile.models.block import Block, Site
 from slantile.models.hidden_states import HiddenStates
 from slantile.models.layers import QuantizedLayer
 from slantile.models.learning import Recipe
-from slantile.models.reader import Group
+from slantile.models.reader import Group, Reader
 from slantile.models.workspace import Workspace, check_destination
 
 _EMBEDDING = "model.embed_tokens.weight"
@@ -69,14 +71,14 @@ class _Run:
         report: Callable[[Progress], None],
     ) -> None:
         self.folder, self.settings, self.device, self.report = folder, settings, device, report
-        if loading.is_quantized(folder):
+        if _folders.is_quantized(folder):
             raise ValueError(f"{folder} is quantised already; expected the original model")
         self.source = loading.open_reader(folder)
-        self.model = architecture.skeleton(folder, self.source.tensors.blocks())
+        self.model = architecture.skeleton(folder)
         if (kind := self.source.description.model_type) not in architecture.MODEL_TYPES:
             raise ValueError(f"{folder}: calibration of the architecture {kind!r} is not supported")
         self.sizes = architecture.factor_sizes(self.model)
-        self.support_files = storage.support_files(folder)
+        self.support_files = _folders.support_files(folder)
         self.tokenizer = storage.load_tokenizer(folder)
         self.blocks: int = self.model.config.num_hidden_layers
         self.length = texts.longest_sequence(self.model.config, settings.length)
@@ -184,10 +186,8 @@ class _Run:
         vectors = {block.prefix + name: vector for name, vector in block.vectors.items()}
         return checkpoint.write_groups(path, groups, vectors) | {"error": error}
 
-    def replay_block(
-        self, block: Block, hidden: HiddenStates, stored: checkpoint.CheckpointReader
-    ) -> None:
-        sites = [_stacked(group, self.device) for group in stored.groups(self.model)]
+    def replay_block(self, block: Block, hidden: HiddenStates, stored: Reader) -> None:
+        sites = [_stacked(cast(Group, group), self.device) for group in stored.groups()]
         vectors = {
             name: stored.parameter(block.prefix + name, vector.shape).to(self.device)
             for name, vector in block.vectors.items()
@@ -205,11 +205,9 @@ class _Run:
             notes.append(note)
         finished = len(notes)
         for index, name in enumerate(names):
-            block = Block(self.model, self.source.tensors, index, tokens.shape[1], hidden.exact)
+            block = Block(self.model, self.source, index, tokens.shape[1], hidden.exact)
             if index < finished:
-                stored = checkpoint.CheckpointReader(
-                    space.draft, notes[index], space.note_path(name)
-                )
+                stored = Reader(CheckpointReader(space.draft, notes[index], space.note_path(name)))
                 self.replay_block(block, hidden, stored)
                 self.report(Progress("resuming", index + 1, finished))
             else:
@@ -250,13 +248,13 @@ def quantize(
     check_destination(Path(output), force)
     if text is not None:
         content = texts.read_text(Path(text))
-    run = _Run(storage.locate(model), settings, target, report)
+    run = _Run(_folders.locate(model), settings, target, report)
     job: dict[str, Any] = dataclasses.asdict(settings) | {"slantile": st.__version__, "text": None}
     if text is not None:
         tokens = texts.sequences(content, Path(text), run.tokenizer, settings.samples, run.length)
         job["text"] = hashlib.sha256(tokens.numpy().tobytes()).hexdigest()
         texts.check_vocabulary(tokens, run.model.config)
-    job["model"] = storage.model_digest(run.source.tensors)
+    job["model"] = _folders.model_digest(run.source.tensors)
 
     space = Workspace(Path(output))
     with space.held_for(job):

@@ -78,7 +78,9 @@ def compare(
     count, figures = sequences[:, 1:].numel(), {}
     for label, total in totals.items():
         if not total.loss < 700 * count:
-            raise ValueError(f"the {label} model has no finite perplexity: its loss is {total.loss}")
+            raise ValueError(
+                f"the {label} model has no finite perplexity: its loss is {total.loss}"
+            )
         figures[label] = {"perplexity": math.exp(total.loss / count)}
         if reference not in (None, label):
             figures[label]["kl_divergence"] = total.divergence / count

@@ -11,8 +11,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from slantile import _folders
+from slantile._checkpoint import MANIFEST, field
 from slantile._files import TEMPORARY_PREFIX, copy_permissions, read_json_object
-from slantile.models import checkpoint, storage
+from slantile.models import checkpoint
 
 _JOB, _TOKENS = "job.json", "tokens.safetensors"
 _NOTE = re.compile(r"block-\d{3,}\.json")
@@ -20,13 +22,13 @@ _NOTE = re.compile(r"block-\d{3,}\.json")
 
 def _files_of_checkpoint(folder: Path) -> set[Path]:
     """The files and folders in `folder` that `quantize` wrote."""
-    path = folder / checkpoint.MANIFEST
+    path = folder / MANIFEST
     if not path.exists():
         return set()
     manifest: dict[str, Any] = {"copies": []} | read_json_object(path)
-    names = [checkpoint.MANIFEST, *storage.SUPPORT_FILES]
-    names += checkpoint.field(path, manifest, "files", dict)
-    names += checkpoint.field(path, manifest, "copies", list)
+    names = [MANIFEST, *_folders.SUPPORT_FILES]
+    names += field(path, manifest, "files", dict)
+    names += field(path, manifest, "copies", list)
     files = {folder / str(name) for name in names}
     return files | {file.parent for file in files}
 

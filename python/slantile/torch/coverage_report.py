@@ -59,7 +59,7 @@ def _multiply_adds(func: Any, args: Any, kwargs: Any, result: Any) -> int:
     name = func.overloadpacket.__name__
     if name in ("matmul", "masked_bmm", "grouped_matmul", "_grouped_mm", "dot", "mv"):
         return int(result.numel() * args[0].shape[-1])
-    if name == "quant_matmul":
+    if name in ("quant_matmul", "grouped_quant_matmul"):
         return int(result.numel() * args[5][1])
     if name == "flat_quant":
         return int(args[0].numel() * sum(len(p) for p in args[1:3] if p is not None))

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 import slantile as st
+from slantile._architectures import ATTENTION_LAYERS, HEAD_NORMS, MLP_LAYERS
 from slantile.torch.layers import Linear
 from slantile.torch.parallel import ColumnParallelLinear, RowParallelLinear, share_of
 from slantile.torch.split_check import Cut, check_cuts
@@ -13,8 +14,7 @@ from slantile.torch.split_check import Cut, check_cuts
 _Model = TypeVar("_Model", bound=nn.Module)
 
 # A block's last projection is split by its inputs, and the others by their outputs.
-_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
-_MLP = ("gate_proj", "up_proj", "down_proj")
+_QUERIES, _KEYS, _VALUES, _OUTPUT = ATTENTION_LAYERS
 
 
 def _check_block(name: str, block: nn.Module, projections: tuple[str, ...], head_dim: int) -> None:
@@ -24,7 +24,7 @@ def _check_block(name: str, block: nn.Module, projections: tuple[str, ...], head
             raise TypeError(f"{name}.{projection} is a {kind.__name__}; expected a plain nn.Linear")
     for other, parameter in block.named_parameters():
         owner = other.partition(".")[0]
-        is_head_norm = owner in ("q_norm", "k_norm") and parameter.shape == (head_dim,)
+        is_head_norm = owner in HEAD_NORMS and parameter.shape == (head_dim,)
         if owner not in projections and not is_head_norm:
             raise ValueError(
                 f"{name}.{other} is no part of a Llama-style block, and cannot be split"
@@ -32,8 +32,9 @@ def _check_block(name: str, block: nn.Module, projections: tuple[str, ...], head
 
 
 def _cut_mlp(name: str, block: Any, rank: int, size: int) -> Cut:
-    _check_block(name, block, _MLP, head_dim=0)
-    return Cut(name, block, dict.fromkeys(_MLP, share_of(block.down_proj.in_features, rank, size)))
+    _check_block(name, block, MLP_LAYERS, head_dim=0)
+    channels = share_of(getattr(block, MLP_LAYERS[-1]).in_features, rank, size)
+    return Cut(name, block, dict.fromkeys(MLP_LAYERS, channels))
 
 
 def _cut_attention(name: str, block: Any, rank: int, size: int) -> Cut:
@@ -43,10 +44,11 @@ def _cut_attention(name: str, block: Any, rank: int, size: int) -> Cut:
         raise ValueError(
             f"{name} has no head_dim or num_key_value_groups, as Llama's attention has"
         )
-    _check_block(name, block, _ATTENTION, width)
-    heads, key_heads = block.o_proj.in_features // width, block.k_proj.out_features // width
-    if block.q_proj.out_features != heads * width:
-        raise ValueError(f"{name}.q_proj gives more than queries, and cannot be split")
+    _check_block(name, block, ATTENTION_LAYERS, width)
+    heads = getattr(block, _OUTPUT).in_features // width
+    key_heads = getattr(block, _KEYS).out_features // width
+    if getattr(block, _QUERIES).out_features != heads * width:
+        raise ValueError(f"{name}.{_QUERIES} gives more than queries, and cannot be split")
     if size > heads:
         raise ValueError(f"{name} has {heads} heads, too few for {size} ranks")
     per_key = heads // key_heads
@@ -60,7 +62,9 @@ def _cut_attention(name: str, block: Any, rank: int, size: int) -> Cut:
         keys = range(key, key + 1)
         queries = range(key * per_key + within.start, key * per_key + within.stop)
     wide = [range(part.start * width, part.stop * width) for part in (queries, keys, keys, queries)]
-    return Cut(name, block, dict(zip(_ATTENTION, wide, strict=True)), shares_keys=size > key_heads)
+    return Cut(
+        name, block, dict(zip(ATTENTION_LAYERS, wide, strict=True)), shares_keys=size > key_heads
+    )
 
 
 def _sum_gradient(parameter: Tensor, rows: range, count: int, options: dict[str, Any]) -> None:
@@ -88,20 +92,20 @@ def _apply(cut: Cut, options: dict[str, Any]) -> None:
         kind = RowParallelLinear if name == last else ColumnParallelLinear
         shard = kind(whole, features=features, **options)
         setattr(block, name, shard)
-        if cut.shares_keys and name in ("k_proj", "v_proj"):
+        if cut.shares_keys and name in (_KEYS, _VALUES):
             for parameter in shard.parameters():
                 _sum_gradient(parameter, features, whole.out_features, shard.options)
     for name, value in cut.attributes.items():
         setattr(block, name, value)
-    if last == "o_proj":
+    if last == _OUTPUT:
         for name, norm in block.named_parameters():
             if name.partition(".")[0] not in cut.features:
-                _sum_gradient(norm, range(len(norm)), len(norm), block.o_proj.options)
+                _sum_gradient(norm, range(len(norm)), len(norm), getattr(block, last).options)
 
 
 def _find_cuts(model: nn.Module, rank: int, size: int) -> list[Cut]:
     cuts = []
-    for projections, cut in ((_ATTENTION, _cut_attention), (_MLP, _cut_mlp)):
+    for projections, cut in ((ATTENTION_LAYERS, _cut_attention), (MLP_LAYERS, _cut_mlp)):
         blocks = [
             (name or "model", module)
             for name, module in model.named_modules()
@@ -110,7 +114,9 @@ def _find_cuts(model: nn.Module, rank: int, size: int) -> list[Cut]:
         # Where heads do not divide evenly, the ranks take turns to hold the larger part.
         cuts += [cut(*block, (rank + turn) % size, size) for turn, block in enumerate(blocks)]
     if not cuts:
-        raise ValueError(f"model has no block with {', '.join(_ATTENTION)} or {', '.join(_MLP)}")
+        raise ValueError(
+            f"model has no block with {', '.join(ATTENTION_LAYERS)} or {', '.join(MLP_LAYERS)}"
+        )
     return cuts
 
 

@@ -1,4 +1,4 @@
-"""The 4-bit linear layer, for inference."""
+"""The quantised linear layer, for inference."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +10,14 @@ from torch.nn.modules import module as torch_module
 
 from slantile import _core
 from slantile._formats import format_named, weight_format
-from slantile._quant import PackedQuantized, Quantized
+from slantile._quant import PACKED_VERSION, PackedExperts, PackedQuantized, Quantized
 from slantile.torch import dispatch, quant_ops
 
 # Weights are converted to float32 this many values at a time.
 _VALUES_PER_STEP = 1 << 22
 # The attribute of a tensor under which SharedInput leaves (layers, their tokens).
 _SHARED_TOKENS = "_slantile_tokens"
+_VERSION_KEY = "weight_version"
 
 
 def _is_transformed() -> bool:
@@ -29,14 +30,14 @@ def _needs_operators() -> bool:
 
 
 @torch.library.custom_op("slantile::_refuse_gradient", mutates_args=())
-def _refuse_gradient(grad: Tensor, cols: int) -> Tensor:
+def _refuse_gradient(grad: Tensor, shape: list[int]) -> Tensor:
     """Raises inside an operator, so that a compiled model fails in `backward`, not in tracing."""
     raise RuntimeError("FlatQuantLinear has no gradient: it is for inference")
 
 
 @_refuse_gradient.register_fake
-def _(grad: Tensor, cols: int) -> Tensor:
-    return grad.new_empty((*grad.shape[:-1], cols))
+def _(grad: Tensor, shape: list[int]) -> Tensor:
+    return grad.new_empty(shape)
 
 
 class _NoGradient(torch.autograd.Function):
@@ -50,11 +51,11 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.cols = inputs[1].shape[-1]
+        ctx.shape = inputs[1].shape
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, _refuse_gradient(grad, ctx.cols)
+        return None, _refuse_gradient(grad, ctx.shape)
 
 
 class _NoDerivative(_NoGradient):
@@ -65,19 +66,115 @@ class _NoDerivative(_NoGradient):
         raise NotImplementedError("FlatQuantLinear has no derivative: it is for inference")
 
 
-class FlatQuantLinear(nn.Module):
-    """quant_matmul(flat_quant(x, p1, p2), weight) + bias, in the type of `x`.
+def without_derivatives(result: Tensor, input: Tensor) -> Tensor:
+    """`result`, such that differentiating it by `input` raises."""
+    if _is_transformed():
+        result = _NoDerivative.apply(result, input)
+    elif input.requires_grad and torch.is_grad_enabled():
+        result = _NoGradient.apply(result, input)
+    return result
 
-    `weight` [out_features, in_features] already holds the inverse of the transform; `from_linear`
-    makes it from a plain layer. It is kept packed, as bytes, and so is safe from `.to(dtype)`.
-    `format` is that of the activations: "int8" over int4 weights, or else the weights' own.
+
+class PackedModule(nn.Module):
+    """Keeps packed weights in place, as bytes, which are safe from `.to(dtype)`.
+
+    The state dict has the version of their layout. One without it is of version 1.
     """
+
+    weight_codes: Tensor
+    weight_scales: Tensor
+
+    def __init__(self, weight: PackedQuantized | PackedExperts) -> None:
+        super().__init__()
+        self.weight_format = weight.format
+        self.register_buffer("weight_codes", torch.as_tensor(weight.codes))
+        self.register_buffer("weight_scales", torch.as_tensor(weight.scales))
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + _VERSION_KEY] = torch.tensor(PACKED_VERSION)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if (version := int(state_dict.pop(prefix + _VERSION_KEY, 1))) != PACKED_VERSION:
+            raise ValueError(
+                f"{prefix}{_VERSION_KEY} is {version}, and this slantile reads {PACKED_VERSION}; "
+                "load the state dict with the slantile that saved it"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class FlatQuantLayer(PackedModule):
+    """Packed weights, and the transform and quantisation of their input."""
 
     p1: Tensor
     p2: Tensor | None
     bias: Tensor | None
-    weight_codes: Tensor
-    weight_scales: Tensor
+
+    def __init__(
+        self,
+        weight: PackedQuantized | PackedExperts,
+        p1: Tensor,
+        p2: Tensor | None,
+        bias: Tensor | None,
+        format: str,
+        clip_ratio: float,
+        dst_max: float,
+    ) -> None:
+        super().__init__(weight)
+        self.out_features, self.in_features = weight.shape
+        self.format = format
+        self.clip_ratio = clip_ratio
+        self.dst_max = dst_max
+        for name, tensor in (("p1", p1), ("p2", p2), ("bias", bias)):
+            self.register_buffer(
+                name, None if tensor is None else tensor.detach().clone().contiguous()
+            )
+
+    def _rows(self, input: Tensor) -> Tensor:
+        if input.ndim == 0 or input.shape[-1] != self.in_features:
+            raise ValueError(
+                f"input has shape {list(input.shape)}; expected [..., {self.in_features}]"
+            )
+        # The input is flattened so that flat_quant never reads [batch, M, N] as tokens of M x N.
+        rows = input.detach().reshape(-1, self.in_features)
+        return rows.to(self.p1.dtype) if torch.is_autocast_enabled(input.device.type) else rows
+
+    def quantize(self, input: Tensor) -> Quantized:
+        """The transformed tokens of `input`, as the layer multiplies them."""
+        rows = self._rows(input)
+        if _needs_operators():
+            codes, scales = quant_ops.flat_quant(
+                rows, self.p1, self.p2, self.format, self.clip_ratio, self.dst_max
+            )
+            return Quantized(codes, scales, self.format, (rows.shape[0], self.in_features))
+        tokens: Quantized = _core.flat_quant(
+            rows,
+            self.p1,
+            self.p2,
+            format=self.format,
+            clip_ratio=self.clip_ratio,
+            dst_max=self.dst_max,
+        )
+        return tokens
+
+    def extra_repr(self) -> str:
+        m = self.p1.shape[0]
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"factors={m}x{self.in_features // m}, format={self.format!r}, "
+            f"weight_format={self.weight_format!r}, bias={self.bias is not None}"
+        )
+
+
+class FlatQuantLinear(FlatQuantLayer):
+    """quant_matmul(flat_quant(x, p1, p2), weight) + bias, in the type of `x`.
+
+    `weight` [out_features, in_features] already holds the inverse of the transform; `from_linear`
+    makes it from a plain layer. `format` is that of the activations. By default it is the weights'
+    own, or "int8" for weights of over four bits.
+    """
 
     def __init__(
         self,
@@ -90,23 +187,19 @@ class FlatQuantLinear(nn.Module):
         clip_ratio: float = 1.0,
         dst_max: float = 0.0,
     ) -> None:
-        super().__init__()
         if not isinstance(weight, Quantized | PackedQuantized):
             raise TypeError(f"weight is of type {type(weight).__name__}; expected a Quantized")
         packed: PackedQuantized = _core.pack(weight) if isinstance(weight, Quantized) else weight
-        self.out_features, self.in_features = packed.shape
-        self.format = packed.format if format is None else format
-        self.clip_ratio = clip_ratio
-        self.dst_max = dst_max
-        for name, tensor in (("p1", p1), ("p2", p2), ("bias", bias)):
-            self.register_buffer(
-                name, None if tensor is None else tensor.detach().clone().contiguous()
-            )
-        self.register_buffer("weight_codes", torch.as_tensor(packed.codes))
-        self.register_buffer("weight_scales", torch.as_tensor(packed.scales))
+        if format is None:
+            format = "int8" if format_named(packed.format).bits > 4 else packed.format
+        super().__init__(packed, p1, p2, bias, format, clip_ratio, dst_max)
         # With no tokens the operators only check their arguments, which reports mistakes now.
         nothing = self.quantize(p1.new_empty((0, self.in_features)))
         _core.quant_matmul(nothing, packed, bias=self.bias)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle from version 0.2.0 has only the format of the activations.
+        super().__setstate__({"weight_format": weight_format(state["format"])} | state)  # type: ignore[no-untyped-call]
 
     @classmethod
     def from_linear(
@@ -147,36 +240,9 @@ class FlatQuantLinear(nn.Module):
         return PackedQuantized(
             self.weight_codes,
             self.weight_scales,
-            weight_format(self.format),
+            self.weight_format,
             (self.out_features, self.in_features),
         )
-
-    def _rows(self, input: Tensor) -> Tensor:
-        if input.ndim == 0 or input.shape[-1] != self.in_features:
-            raise ValueError(
-                f"input has shape {list(input.shape)}; expected [..., {self.in_features}]"
-            )
-        # The input is flattened so that flat_quant never reads [batch, M, N] as tokens of M x N.
-        rows = input.detach().reshape(-1, self.in_features)
-        return rows.to(self.p1.dtype) if torch.is_autocast_enabled(input.device.type) else rows
-
-    def quantize(self, input: Tensor) -> Quantized:
-        """The transformed tokens of `input`, as the layer multiplies them."""
-        rows = self._rows(input)
-        if _needs_operators():
-            codes, scales = quant_ops.flat_quant(
-                rows, self.p1, self.p2, self.format, self.clip_ratio, self.dst_max
-            )
-            return Quantized(codes, scales, self.format, (rows.shape[0], self.in_features))
-        tokens: Quantized = _core.flat_quant(
-            rows,
-            self.p1,
-            self.p2,
-            format=self.format,
-            clip_ratio=self.clip_ratio,
-            dst_max=self.dst_max,
-        )
-        return tokens
 
     def forward(self, input: Tensor) -> Tensor:
         readers, tokens = getattr(input, _SHARED_TOKENS, ((), None))
@@ -193,23 +259,11 @@ class FlatQuantLinear(nn.Module):
                 [self.out_features, self.in_features],
                 self.bias,
                 input.dtype,
+                self.weight_format,
             )
         else:
             result = _core.quant_matmul(tokens, self.weight, bias=self.bias, out_dtype=input.dtype)
-        result = result.view(*input.shape[:-1], self.out_features)
-        if _is_transformed():
-            result = _NoDerivative.apply(result, input)
-        elif input.requires_grad and torch.is_grad_enabled():
-            result = _NoGradient.apply(result, input)
-        return result
-
-    def extra_repr(self) -> str:
-        m = self.p1.shape[0]
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"factors={m}x{self.in_features // m}, format={self.format!r}, "
-            f"bias={self.bias is not None}"
-        )
+        return without_derivatives(result.view(*input.shape[:-1], self.out_features), input)
 
 
 class SharedInput:

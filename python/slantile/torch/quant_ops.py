@@ -10,7 +10,7 @@ from torch import Tensor
 
 from slantile import _core
 from slantile._formats import format_named, weight_format
-from slantile._quant import PackedQuantized, Quantized
+from slantile._quant import PackedExperts, PackedQuantized, Quantized
 from slantile.torch.registry import operator
 
 
@@ -93,11 +93,15 @@ def quant_matmul(
     w_shape: list[int],
     bias: Tensor | None = None,
     out_dtype: torch.dtype = torch.float32,
+    w_format: str | None = None,
 ) -> Tensor:
-    """x @ w.T + bias. `format` is that of x. `w_codes` has four dimensions if it is packed."""
+    """x @ w.T + bias. `w_codes` has four dimensions if it is packed.
+
+    `format` is that of x, and `w_format` defaults to the 4-bit format that goes with it.
+    """
     rows, cols = w_shape
     kind = PackedQuantized if w_codes.ndim == 4 else Quantized
-    weights = kind(w_codes, w_scales, weight_format(format), (rows, cols))
+    weights = kind(w_codes, w_scales, w_format or weight_format(format), (rows, cols))
     result: Tensor = _core.quant_matmul(
         _plain(x_codes, x_scales, format, cols), weights, bias=bias, out_dtype=out_dtype
     )
@@ -114,5 +118,60 @@ def _(
     w_shape: list[int],
     bias: Tensor | None = None,
     out_dtype: torch.dtype = torch.float32,
+    w_format: str | None = None,
 ) -> Tensor:
     return x_codes.new_empty((x_codes.shape[0], w_shape[0]), dtype=out_dtype)
+
+
+@operator
+def grouped_quant_matmul(
+    x_codes: Tensor,
+    x_scales: Tensor,
+    w_codes: Tensor,
+    w_scales: Tensor,
+    format: str,
+    w_shape: list[int],
+    w_format: str,
+    group_sizes: Tensor,
+    rows: Tensor | None = None,
+    out_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """The weights are packed, and their arrays are stacked on a first axis."""
+    weights = PackedExperts(w_codes, w_scales, w_format, (w_shape[0], w_shape[1]))
+    tokens = _plain(x_codes, x_scales, format, w_shape[1])
+    result: Tensor = _core.grouped_quant_matmul(
+        tokens, list(weights), group_sizes, rows=rows, out_dtype=out_dtype
+    )
+    return result
+
+
+@grouped_quant_matmul.register_fake
+def _(
+    x_codes: Tensor,
+    x_scales: Tensor,
+    w_codes: Tensor,
+    w_scales: Tensor,
+    format: str,
+    w_shape: list[int],
+    w_format: str,
+    group_sizes: Tensor,
+    rows: Tensor | None = None,
+    out_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    count = (x_codes if rows is None else rows).shape[0]
+    return x_codes.new_empty((count, w_shape[0]), dtype=out_dtype)
+
+
+@operator
+def dequantize_rows(
+    codes: Tensor, scales: Tensor, format: str, shape: list[int], rows: Tensor
+) -> Tensor:
+    """The float32 values of some rows of packed weights."""
+    table = PackedQuantized(codes, scales, format, (shape[0], shape[1]))
+    result: Tensor = _core.dequantize(table, rows=rows)
+    return result
+
+
+@dequantize_rows.register_fake
+def _(codes: Tensor, scales: Tensor, format: str, shape: list[int], rows: Tensor) -> Tensor:
+    return codes.new_empty((rows.shape[0], shape[1]), dtype=torch.float32)

@@ -17,6 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from slantile._architectures import ATTENTION_LAYERS
+
 _TOKENS = 3
 
 
@@ -37,9 +39,9 @@ class Cut:
     @property
     def attributes(self) -> dict[str, Any]:
         """The block's attributes that change with its projections."""
-        if "q_proj" not in self.features:
+        if tuple(self.features) != ATTENTION_LAYERS:
             return {}
-        queries, keys = self.features["q_proj"], self.features["k_proj"]
+        queries, keys, *_ = self.features.values()
         return {"num_key_value_groups": len(queries) // len(keys)}
 
 

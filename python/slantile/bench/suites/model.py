@@ -49,7 +49,7 @@ def _stock_models(shape: Shape) -> dict[str, Any]:
 
     with tempfile.TemporaryDirectory() as folder:
         shape.write_config(Path(folder))
-        wide, narrow = (architecture.skeleton(Path(folder), shape.num_hidden_layers) for _ in "12")
+        wide, narrow = (architecture.skeleton(Path(folder)) for _ in "12")
     generator = torch.Generator().manual_seed(0)
     values = {
         name: torch.empty(empty.shape).uniform_(-0.035, 0.035, generator=generator).bfloat16()

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from slantile.torch.dispatch import autocast, operators_for
 from slantile.torch.hf.functions import Interception
+from slantile.torch.routing import add_choices, sort_choices
 
 try:
     from transformers.integrations import moe
@@ -60,22 +61,12 @@ def _mix(known: Experts, module: Any, x: Tensor, chosen: Tensor, weights: Tensor
     )
     if not operators or is_special or x.ndim != 2 or not chosen.numel():
         return None
-    experts, order = chosen.flatten().long().sort(stable=True)
     # One more group holds the choices of no expert, for which `grouped_matmul` gives zeros.
-    sizes = experts.new_zeros(len(module.down_proj) + 1)
-    sizes = sizes.scatter_add(0, experts, torch.ones_like(experts))
+    order, sizes = sort_choices(chosen, len(module.down_proj) + 1)
     (rows,) = autocast(x.index_select(0, order // chosen.shape[1]))
     rows = _activate(module, _project(operators, module, known.first, rows, sizes, rows.dtype))
     rows = _project(operators, module, "down_proj", rows, sizes, torch.float32)
-
-    # A token's results are added in the router's order, which no other token can change.
-    places = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device="cpu"))
-    choices = zip(places.view_as(chosen).unbind(1), weights.float().split(1, 1), strict=True)
-    terms = (rows.index_select(0, place).mul_(weight) for place, weight in choices)
-    total = next(terms)
-    for term in terms:
-        total += term
-    return total.to(x.dtype)
+    return add_choices(rows, order, weights).to(x.dtype)
 
 
 def _forward(
