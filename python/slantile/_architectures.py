@@ -24,6 +24,12 @@ MLP_LAYERS = ("gate_proj", "up_proj", "down_proj")
 EXPERT_LAYERS = ("gate_up_proj", "down_proj")
 # The indices of `Block.sites`.
 QKV, OUT, GATE_UP, DOWN = range(4)
+# The keys of a config's rope_parameters that `rope_frequencies` takes, besides the type.
+ROPE_PARAMETERS = (
+    "rope_theta", "factor", "original_max_position_embeddings", "low_freq_factor",
+    "high_freq_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate",
+    "attention_factor", "short_factor", "long_factor",
+)  # fmt: skip
 
 _MOST_BLOCKS = 4096
 
@@ -248,6 +254,14 @@ class Model:
     blocks: tuple[Block, ...]
     head: Site
 
+    @property
+    def context(self) -> int:
+        """The most tokens that the model is meant for: `positions`, unless scaling lengthens it."""
+        scaled = dict.fromkeys(("linear", "dynamic"), self.positions)
+        scaled["yarn"] = self.rope.get("original_max_position_embeddings", 0)
+        length = scaled.get(self.rope["rope_type"], 0) * (self.rope.get("factor") or 1)
+        return max(self.positions, int(length))
+
     def sites(self) -> Iterator[Site]:
         for block in self.blocks:
             yield from block.sites
@@ -270,8 +284,8 @@ class Model:
         """The tensors of a checkpoint, with their shapes, whose rows in turn are a parameter's."""
         spellings: tuple[tuple[str, ...], ...] = ()
         mixture = ARCHITECTURES[self.model_type].mixture
-        if self.tied and name == f"{EMBEDDING}.weight":
-            spellings = ((f"{HEAD}.weight",),)
+        if self.tied and name in (tables := (f"{EMBEDDING}.weight", f"{HEAD}.weight")):
+            spellings = tuple((table,) for table in tables)
         elif mixture and name.startswith(f"{BLOCKS}."):
             index, _, rest = name.removeprefix(f"{BLOCKS}.").partition(".")
             others = mixture.spellings.get(rest, ())
@@ -327,7 +341,26 @@ class _Config:
             raise self.refuse(key, "one object, not one for each type of layer")
         names = ("rope_theta", "partial_rotary_factor")
         outer = {name: self.fields[name] for name in names if self.fields.get(name) is not None}
-        return {"rope_type": stated.get("type", "default")} | outer | stated
+        rope = {"rope_type": stated.get("type", "default")} | outer | stated
+        self.fields |= {f"{key}.{name}": value for name, value in rope.items()}
+        if not isinstance(rope["rope_type"], str):
+            raise self.refuse(f"{key}.rope_type", "a name")
+        self.number(f"{key}.rope_theta" if "rope_theta" in stated else "rope_theta")
+        if rope.get("factor") is not None and not 0 < self.number(f"{key}.factor") < 2**31:
+            raise self.refuse(f"{key}.factor", "a positive number")
+        if rope["rope_type"] in ("llama3", "yarn", "longrope"):
+            name = "original_max_position_embeddings"
+            where = name if name in self.fields else f"{key}.{name}"
+            rope[name] = self.size(where, self.size("max_position_embeddings"))
+        return rope
+
+    def refuse_unsupported(self) -> None:
+        """These fields would change the arithmetic of any architecture."""
+        for key in ("configuration_files", "per_layer_config"):
+            if self.fields.get(key):
+                raise ValueError(f"{self.path} has {key}, which is not supported")
+        if not self.fields.get("is_causal", True):
+            raise self.refuse("is_causal", "true")
 
     def windows(self, blocks: int) -> list[int | None]:
         if not self.flag(self.architecture.window) or self.fields.get("sliding_window") is None:
@@ -396,6 +429,7 @@ def _mlp(config: _Config, prefix: str, index: int) -> tuple[Site, Site, Router |
 def describe(fields: Mapping[str, Any], path: Path) -> Model:
     """The model that has these `fields` in its config.json. `path` is for errors."""
     config = _Config(fields, path)
+    config.refuse_unsupported()
     architecture = config.architecture
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     key_heads = config.size("num_key_value_heads", heads)

@@ -4,13 +4,13 @@ The checkpoints are written here with no calibration, so that the format is test
 """
 
 import copy
-import itertools
 import json
 import shutil
 import subprocess
 import sys
 
 import pytest
+from tiny_checkpoints import MIXED, write
 from tiny_models import TOKENS, build, distance, edit_json, logits, save, torch, transformers
 
 import slantile as st
@@ -18,59 +18,11 @@ import slantile.torch
 from slantile import models
 from slantile._architectures import ARCHITECTURES, EMBEDDING
 from slantile.cli import main
-from slantile.models import checkpoint, loading
-from slantile.models.layers import QuantizedExperts, QuantizedLayer, QuantizedTable
+from slantile.models import loading
 
-MIXED = ("int5", "int8", "int4", "int6")
 needs_transformers_5 = pytest.mark.skipif(
     transformers.__version__.startswith("4."), reason="from_pretrained needs transformers 5"
 )
-
-
-def factor(size):
-    """Neither symmetric nor orthogonal, so that a wrong transpose or inverse shows."""
-    return torch.linalg.qr(torch.randn(size, size)).Q * (torch.rand(size) + 0.75)
-
-
-def folded(weight, p1, p2, format):
-    rows = p1.inverse().T @ weight.float().unflatten(1, (len(p1), len(p2))) @ p2.inverse().T
-    return st.quantize(rows.flatten(1), format)
-
-
-def write(source, folder, formats=("int8",), activations="int8"):
-    """Quantises every site of the model in `source`, with the layers in `formats` by turns."""
-    torch.manual_seed(1)
-    original, turns = loading.open_reader(source), itertools.cycle(formats)
-    model, groups = original.description, []
-    shapes = model.parameters()
-    rest = {
-        name: original.parameter(name, shapes[name]) for name in shapes if name != "lm_head.weight"
-    }
-    rows = rest.pop(f"{EMBEDDING}.weight")
-    head = rows if model.tied else original.parameter("lm_head.weight", rows.shape)
-    scale = torch.rand(model.hidden) + 0.5
-    rest["lm_head.weight"], rest["model.norm.weight"] = (
-        head / scale,
-        rest["model.norm.weight"] * scale,
-    )
-    for site in model.sites():
-        p1, p2 = map(factor, st.flat_factors(site.inputs))
-        groups.append(group := {})
-        for layer in site.layers:
-            weight, format = rest.pop(layer.weight), next(turns)
-            if layer.experts:
-                each = [folded(expert, p1, p2, format) for expert in weight]
-                group[layer.name] = QuantizedExperts(each, p1, p2, activations)
-            else:
-                bias = rest.pop(f"{layer.name}.bias", None)
-                codes = folded(weight, p1, p2, format)
-                group[layer.name] = QuantizedLayer(codes, bias, p1, p2, activations)
-    codes = group["lm_head"].weight if model.tied else folded(rows / scale, p1, p2, next(turns))
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    table = QuantizedTable(codes, p1, p2, scale)
-    part = checkpoint.write_groups(folder / "outer.safetensors", groups, rest, table)
-    checkpoint.write_manifest(folder, [part], {})
-    return folder
 
 
 def made(factory, kind, formats):

@@ -1,63 +1,12 @@
 """Checkpoints in vllm-ascend's layout, written here from its description."""
 
-import json
-
 import pytest
-from tiny_models import build, distance, edit_json, logits, save, torch
+from tiny_checkpoints import DESCRIPTION, INT4, MXFP4
+from tiny_checkpoints import write_ascend as write
+from tiny_models import distance, edit_json, logits, torch
 
-import slantile as st
 from slantile import models
 from slantile.torch import FlatQuantLinear
-
-safetensors = pytest.importorskip("safetensors.torch")
-INT4, MXFP4, INT8 = "W4A4_FLATQUANT_DYNAMIC", "W4A4_MXFP4_FLATQUANT", "W8A8_DYNAMIC"
-DESCRIPTION = "quant_model_description.json"
-
-
-def integers(weight, qmax):
-    scale = weight.abs().amax(1, keepdim=True) / qmax
-    codes = (weight / scale).round().to(torch.int8)
-    return {"weight": codes, "weight_scale": scale, "weight_offset": torch.zeros_like(scale)}
-
-
-def stored_layer(weight, kind, seed):
-    """Tokens become left.T @ x @ right, with factors that are not symmetric."""
-    if kind == INT8:
-        return integers(weight, 127)
-    generator = torch.Generator().manual_seed(seed)
-    left, right = (
-        torch.linalg.qr(torch.randn(n, n, generator=generator)).Q * torch.linspace(0.8, 1.2, n)
-        for n in st.flat_factors(weight.shape[1])
-    )
-    folded = weight @ torch.linalg.inv(torch.kron(left.contiguous(), right.contiguous())).T
-    tensors = {"left_trans": left, "right_trans": right, "clip_ratio": torch.tensor([0.9])}
-    if kind == INT4:
-        return tensors | integers(folded, 7)
-    codes = st.quantize(folded, "mxfp4")
-    return tensors | {"weight": codes.codes, "weight_scale": codes.scales}
-
-
-def write(folder, kind, change=lambda _: None):
-    """The first block shares its transforms, and the second does not. Returns the original."""
-    original = build("qwen2", hidden_size=64, intermediate_size=96, head_dim=16)
-    (save(original, folder) / "model.safetensors").unlink()
-    tensors, kinds = {}, {"version": "1.0.0", "model_quant_type": kind, "metadata": {}}
-    for index, (name, value) in enumerate(original.state_dict().items()):
-        layer = name.removesuffix(".weight")
-        if not layer.endswith("_proj") or layer.endswith("1.self_attn.o_proj"):
-            tensors[name], kinds[name] = value.bfloat16(), "FLOAT"
-            continue
-        own = INT8 if layer.endswith("0.mlp.down_proj") else kind
-        for part, tensor in stored_layer(value, own, 0 if ".0." in name else index).items():
-            tensors[f"{layer}.{part}"], kinds[f"{layer}.{part}"] = tensor.contiguous(), own
-    change(tensors)
-    for shard in (0, 1):
-        some = {name: tensors[name] for name in list(tensors)[shard::2]}
-        safetensors.save_file(
-            some, folder / f"quant_model_weights-0000{shard + 1}-of-00002.safetensors"
-        )
-    (folder / DESCRIPTION).write_text(json.dumps(kinds))
-    return original
 
 
 @pytest.mark.parametrize(("kind", "format", "clip"), [(INT4, "int4", 0.9), (MXFP4, "mxfp4", 1)])

@@ -81,6 +81,12 @@ def logits(model, tokens=TOKENS):
         return model(tokens).logits.float()
 
 
+def decoded(model, tokens=TOKENS):
+    """The same from a model of slantile.llm."""
+    batch = [(model.new_cache(), row) for row in tokens.tolist()]
+    return torch.stack([torch.from_numpy(rows) for rows in model.forward(batch, all_logits=True)])
+
+
 def distance(result, exact):
     return float((result - exact).norm() / exact.norm())
 

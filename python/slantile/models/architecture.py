@@ -46,8 +46,6 @@ def with_rope_scaling(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _config(fields: dict[str, Any]) -> Any:
-    if "configuration_files" in fields:
-        raise ValueError("configuration_files, which names other configs, is not supported")
     # AutoConfig applies some of its rules only to a file, such as that of Mistral's layer_types.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(with_rope_scaling(fields)))

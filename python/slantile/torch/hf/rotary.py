@@ -11,16 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from slantile import _core
+from slantile._architectures import ROPE_PARAMETERS
 from slantile.torch.dispatch import in_layout_of, operators_for
 from slantile.torch.hf import probe
 from slantile.torch.hf.subclass import Forward, Maker, names_in
 
 _APPLY = "apply_rotary_pos_emb"
-_PARAMETERS = (
-    "rope_theta", "factor", "original_max_position_embeddings", "low_freq_factor",
-    "high_freq_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate",
-    "attention_factor", "short_factor", "long_factor",
-)  # fmt: skip
 # Under these types, the frequencies follow the length of the batch's longest sequence.
 _FOLLOW_LENGTH = ("dynamic", "longrope")
 _LAYOUTS = ("halves", "interleaved", "single")
@@ -114,7 +110,7 @@ def _parameters(config: Any, layer_type: str | None) -> dict[str, Any]:
     given = given if layer_type is None else given.get(layer_type) or {}
     names = ("rope_theta", "max_position_embeddings", "original_max_position_embeddings")
     found = {name: getattr(config, name, None) for name in names}
-    found |= {name: given[name] for name in _PARAMETERS if name in given}
+    found |= {name: given[name] for name in ROPE_PARAMETERS if name in given}
     found["rope_type"] = given.get("rope_type", given.get("type", "default"))
     return {name: value for name, value in found.items() if value is not None}
 
