@@ -65,7 +65,7 @@ build/venv/can-build: pyproject.toml
 	touch $@
 
 build/venv/installed: build/venv/can-build
-	build/venv/bin/pip $(pip_install) --no-compile --only-deps '.[torch,models,mpi,plot]'
+	build/venv/bin/pip $(pip_install) --no-compile --only-deps '.[torch,models,mpi,plot,serve]'
 	build/venv/bin/pip $(pip_install) --no-compile --group test --group lint
 	touch $@
 

@@ -12,15 +12,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from matplotlib.figure import Figure
-from torch import Tensor
 
 import slantile as st
-from slantile import _folders, models
+from slantile import _folders, llm
 from slantile._checkpoint import read_manifest
 from slantile._files import sha256
-from slantile.models import checkpoint, evaluation, loading, text
+from slantile._text import read_text
+from slantile.llm import evaluation
+from slantile.llm.tokenizer import Tokenizer
+from slantile.models import checkpoint
 
 FORMATS = ("Q4_0", "IQ4_NL", "IQ4_XS", "Q4_K_S", "Q8_0")
 COLOURS = {"slantile": "#0b6bcb", "llama.cpp": "#6b7480"}
@@ -74,15 +75,16 @@ def gguf_predictor(path: Path, length: int) -> tuple[evaluation.Predictor, int]:
     threads = {"n_threads": st.get_num_threads(), "n_threads_batch": st.get_num_threads()}
     model = llama_cpp.Llama(str(path), n_ctx=length, logits_all=True, verbose=False, **threads)
 
-    def logits(ids: Tensor) -> Iterator[Tensor]:
+    def logits(ids: list[int]) -> Iterator[Any]:
         model.reset()
-        model.eval(ids.tolist())
-        yield from torch.from_numpy(model.scores[: len(ids)]).split(evaluation.TOKENS_PER_STEP)
+        model.eval(ids)
+        for start in range(0, len(ids), evaluation.TOKENS_PER_STEP):
+            yield model.scores[start : min(start + evaluation.TOKENS_PER_STEP, len(ids))]
 
     return logits, llama_cpp.llama_model_size(model.model)
 
 
-def measure(args: argparse.Namespace, original: Path, tokens: Tensor, known: Rows) -> Rows:
+def measure(args: argparse.Namespace, original: Path, tokens: list[list[int]], known: Rows) -> Rows:
     """The figures of the checkpoints, and of those of llama.cpp's formats that are not `known`."""
     predictors, sizes = {}, {}
     for format in args.formats:
@@ -93,11 +95,11 @@ def measure(args: argparse.Namespace, original: Path, tokens: Tensor, known: Row
         label = f"slantile {read_manifest(folder)['about']['scheme']}"
         if label in predictors:
             raise ValueError(f"{folder} is a second checkpoint of the scheme in {label!r}")
-        predictors[label] = evaluation.predictor(models.load(folder))
-        sizes[label] = loading.open_reader(folder).tensors.nbytes()
+        predictors[label] = evaluation.predictor(llm.load(folder).decoder)
+        sizes[label] = _folders.open_reader(folder).tensors.nbytes()
     if not predictors:
         return {}
-    predictors["original"] = evaluation.predictor(models.load(original))
+    predictors["original"] = evaluation.predictor(llm.load(original, "float32").decoder)
     rows = evaluation.compare(predictors, tokens, "original")
     return {label: rows[label] | {"tensor_bytes": size} for label, size in sizes.items()}
 
@@ -122,14 +124,13 @@ def draw(path: Path, title: str, rows: Rows) -> None:
 
 def main() -> None:
     args = parse_arguments()
-    torch.set_num_threads(st.get_num_threads())
     original = _folders.locate(args.model)
-    tokenizer, content = models.load_tokenizer(original), text.read_text(args.text)
-    tokens = text.sequences(content, args.text, tokenizer, args.samples, args.length)
+    tokenizer, content = Tokenizer(original), read_text(args.text)
+    tokens = evaluation.sequences(content, args.text, tokenizer, args.samples, args.length)
 
     args.work.mkdir(parents=True, exist_ok=True)
     path = args.work / "results.json"
-    job = {"model": args.model, "text": sha256(args.text), "shape": list(tokens.shape)}
+    job = {"model": args.model, "text": sha256(args.text), "shape": [len(tokens), len(tokens[0])]}
     results: dict[str, Any] = json.loads(path.read_text()) if path.exists() else job | {"rows": {}}
     if any(results[key] != value for key, value in job.items()):
         sys.exit(f"{path} is of another model or other tokens; name another --work")

@@ -27,7 +27,7 @@ from tiny_models import (
 
 import slantile as st
 from slantile import _core, models
-from slantile.models import evaluation, loading, text
+from slantile.models import loading, text
 from slantile.torch import FlatQuantLinear
 
 safetensors = pytest.importorskip("safetensors.torch")
@@ -384,22 +384,3 @@ def test_sequences_are_spread_over_the_text_and_special_tokens_stay_text(source)
     assert [tokenizer.decode(row) for row in rows] == [letter * 16 for letter in "abcd"]
     rows = text.sequences("<end>" * 4, source, tokenizer, 4, 32)
     assert rows.shape == (1, 20)
-
-
-def test_perplexity_is_that_of_transformers():
-    model = build()
-    expected = float(model(TOKENS, labels=TOKENS).loss.exp())
-    figures = evaluation.compare({"stock": evaluation.predictor(model)}, TOKENS)
-    assert figures == {"stock": {"perplexity": pytest.approx(expected, rel=1e-5)}}
-
-
-def test_the_divergence_is_that_of_whole_sequences(monkeypatch):
-    """Granite scales its logits, and the steps here are shorter than a sequence."""
-    monkeypatch.setattr(evaluation, "TOKENS_PER_STEP", 7)
-    pair = {"exact": build("granite"), "other": build("granite", residual_multiplier=0.4)}
-    p, q = (logits(model)[:, :-1].double().log_softmax(-1) for model in pair.values())
-    predictors = {label: evaluation.predictor(model) for label, model in pair.items()}
-    figures = evaluation.compare(predictors, TOKENS, "exact")["other"]
-    divergence = float((p.exp() * (p - q)).sum(-1).mean())
-    assert figures["kl_divergence"] == pytest.approx(divergence, rel=1e-3)
-    assert 0 < figures["same_top_token"] == (p.argmax(-1) == q.argmax(-1)).double().mean() < 1

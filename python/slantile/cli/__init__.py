@@ -17,6 +17,7 @@ import slantile as st
 # name: (module, summary)
 COMMANDS = {
     "bench": ("slantile.bench.command", "time the operators beside other libraries"),
+    "chat": ("slantile.cli.chat", "talk with a model, quantised or not"),
     "eval": (
         "slantile.cli.evaluate",
         "measure a model's perplexity and speed, beside the original",
@@ -26,6 +27,7 @@ COMMANDS = {
     "matmul": ("slantile.cli.matmul", "multiply matrices from .npy or .safetensors files"),
     "plan": ("slantile.cli.plan", "explain how a product would run, and draw its tile order"),
     "quantize": ("slantile.cli.quantize", "turn a Hugging Face language model into a 4-bit one"),
+    "serve": ("slantile.cli.serve", "answer OpenAI's API with a model, the same under any load"),
     "tune": ("slantile.cli.tune", "find and store the fastest plans for shapes or for a model"),
 }
 

@@ -6,11 +6,13 @@ import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from slantile import _folders
 from slantile._checkpoint import MANIFEST, field, read_manifest
+from slantile._text import read_text
 from slantile.cli import common, model_common
+from slantile.llm import evaluation
+from slantile.llm.session import TextModel
 
 _PROMPT_TOKENS, _NEW_TOKENS, _TIMING_ROUNDS = 512, 16, 3
 # The columns of the table: a figure's heading and format, and whether to give its ratio too.
@@ -50,8 +52,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _find_original(folder: Path, named: str | None) -> Path | None:
     """The folder of the model to compare with: the one `named`, or the one that was quantised."""
-    from slantile.models import loading
-
     path = folder / MANIFEST
     if not path.exists():
         return _folders.locate(named) if named else None
@@ -67,7 +67,7 @@ def _find_original(folder: Path, named: str | None) -> Path | None:
         return None
 
     digest = about.get("model")
-    if digest and digest != _folders.model_digest(loading.open_reader(original).tensors):
+    if digest and digest != _folders.model_digest(_folders.open_reader(original).tensors):
         problem = f"{original} has other weights or another config than {folder} was made from"
         if not named:
             raise ValueError(f"{problem}; name the original with --original, or pass --alone")
@@ -75,35 +75,55 @@ def _find_original(folder: Path, named: str | None) -> Path | None:
     return original
 
 
-def _measure(
-    args: argparse.Namespace, folders: dict[str, Path], tokens: Any
-) -> dict[str, dict[str, float]]:
-    from slantile.models import evaluation, load, loading, text
+def _speed(model: TextModel, tokens: list[int]) -> dict[str, float]:
+    new = min(_NEW_TOKENS, model.context // 2)
+    prompt = tokens[: min(_PROMPT_TOKENS, model.context - new)]
+    rounds = [evaluation.speed(model.decoder, prompt, new) for _ in range(_TIMING_ROUNDS)]
+    return {
+        "prefill_tokens_per_second": statistics.median(each.prefill for each in rounds),
+        "decode_tokens_per_second": statistics.median(each.decode for each in rounds),
+    }
 
+
+def _measure(
+    args: argparse.Namespace, folders: dict[str, Path], content: str
+) -> tuple[list[list[int]], dict[str, dict[str, float]]]:
+    """The sequences, and each model's figures on them."""
+    # A 16-bit model is judged in float32, as a reference must be, but timed as it runs by default.
+    exact = {"model", "original"} if args.device in (None, "cpu") else set()
     models = {
-        label: load(folder, device=args.device, simulate=label == "simulated")
+        label: model_common.load(
+            folder, args.device, "float32" if label in exact else None, label == "simulated"
+        )
         for label, folder in folders.items()
     }
-    if len({model.config.vocab_size for model in models.values()}) > 1:
+    length = min(args.length, *(model.context for model in models.values()))
+    tokens, *others = (
+        evaluation.sequences(content, args.text, model.tokenizer, args.samples, length)
+        for model in models.values()
+    )
+    if any(other != tokens for other in others):
+        raise ValueError(f"{folders['original']} has another tokenizer, so it would not compare")
+    vocabulary, *sizes = {model.description.vocabulary for model in models.values()}
+    if sizes:
         raise ValueError(f"{folders['original']} has another vocab_size, so it would not compare")
-    text.check_vocabulary(tokens, next(iter(models.values())).config)
+    if (largest := max(map(max, tokens))) >= vocabulary:
+        raise ValueError(f"the tokenizer gives token {largest}, but the model has {vocabulary}")
+
     with model_common.progress_bars() as bars:
         rows = evaluation.compare(
-            {label: evaluation.predictor(model) for label, model in models.items()},
+            {label: evaluation.predictor(model.decoder) for label, model in models.items()},
             tokens,
             "original" if "original" in models else None,
             functools.partial(bars.advance, bars.add_task("evaluating", total=len(tokens))),
         )
     models.pop("simulated", None)
-    for label, model in models.items():
-        prompt = tokens[:1, :_PROMPT_TOKENS]
-        rounds = [evaluation.speed(model, prompt, _NEW_TOKENS) for _ in range(_TIMING_ROUNDS)]
-        rows[label] |= {
-            "tensor_bytes": loading.open_reader(folders[label]).tensors.nbytes(),
-            "prefill_tokens_per_second": statistics.median(r.prefill for r in rounds),
-            "decode_tokens_per_second": statistics.median(r.decode for r in rounds),
-        }
-    return rows
+    for label in models:
+        if label in exact:
+            models[label] = model_common.load(folders[label], args.device, None)
+        rows[label]["tensor_bytes"] = _folders.open_reader(folders[label]).tensors.nbytes()
+        rows[label] |= _speed(models[label], tokens[0])
+    return tokens, rows
 
 
 def _print_table(rows: dict[str, dict[str, float]]) -> None:
@@ -124,33 +144,21 @@ def _print_table(rows: dict[str, dict[str, float]]) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.length < 16:
         raise ValueError(f"--length is {args.length}; expected at least 16")
-    model_common.import_torch()
-    from slantile.models import architecture, storage, text
-
-    content = text.read_text(args.text)
+    content = read_text(args.text)
     folder = _folders.locate(args.model)
-    config = architecture.skeleton(folder).config
-    length, quantized = text.longest_sequence(config, args.length), _folders.is_quantized(folder)
-
-    def tokens_for(model: Path) -> Any:
-        return text.sequences(
-            content, args.text, storage.load_tokenizer(model), args.samples, length
-        )
-
-    tokens, folders = tokens_for(folder), {"quantised" if quantized else "model": folder}
+    quantized = _folders.is_quantized(folder)
+    folders = {"quantised" if quantized else "model": folder}
     if args.simulate:
         if not quantized:
             raise ValueError(f"{folder} is not quantised, so there is nothing to simulate")
         folders["simulated"] = folder
     if not args.alone and (original := _find_original(folder, args.original)):
         folders["original"] = original
-        if not tokens_for(original).equal(tokens):
-            raise ValueError(f"{original} has another tokenizer, so perplexities would not compare")
 
-    rows = _measure(args, folders, tokens)
+    tokens, rows = _measure(args, folders, content)
     if args.json:
-        common.print_json({"samples": tokens.shape[0], "length": tokens.shape[1], **rows})
+        common.print_json({"samples": len(tokens), "length": len(tokens[0]), **rows})
     else:
         _print_table(rows)
-        print(f"on {tokens.shape[0]} sequences of {tokens.shape[1]} tokens")
+        print(f"on {len(tokens)} sequences of {len(tokens[0])} tokens")
     return 0

@@ -1,87 +1,69 @@
-"""`slantile generate`: prints a model's reply to a prompt."""
+"""`slantile generate`: prints a model's reply to a prompt, or to each prompt of a file."""
 
 import argparse
-import math
-import re
+import json
+from pathlib import Path
 from typing import Any
 
-from slantile import _folders
-from slantile.cli import common, model_common
-
-# A model can write what a terminal would take for a command.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from slantile._text import read_text
+from slantile.cli import common, model_common, writing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model_common.add_model_options(parser, "a model, quantised or not")
-    parser.add_argument("prompt", metavar="PROMPT")
+    writing.add_options(parser, tokens=256)
+    # With nargs="?", Python 3.11 would not find a prompt that follows an option.
+    parser.add_argument("prompt", metavar="PROMPT").required = False
     parser.add_argument(
-        "--tokens",
-        type=common.size,
-        default=256,
-        metavar="N",
-        help="the most tokens to write (default: 256)",
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help="a prompt on each line; in a .jsonl file, a string or a list of messages",
     )
-    parser.add_argument(
-        "--temperature",
-        type=float,
-        default=0.0,
-        metavar="T",
-        help="default: 0, the likeliest token",
-    )
-    parser.add_argument("--seed", type=common.size, metavar="N", help="makes sampling repeatable")
     parser.add_argument("--raw", action="store_true", help="continue PROMPT, with no chat template")
-    common.add_json(parser)
 
 
-def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
-    if raw or not tokenizer.chat_template:
-        return tokenizer(prompt, return_tensors="pt", verbose=False).input_ids
-    chat = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(
-        chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
-    ).input_ids
+def _read_prompts(path: Path) -> dict[str, Any]:
+    """The prompt of each line that is not blank, by a name for that line."""
+    lines = enumerate(read_text(path).split("\n"), 1)
+    prompts = {f"{path}, line {number}: ": line for number, line in lines if line.strip()}
+    for where, line in prompts.items() if path.suffix.lower() == ".jsonl" else ():
+        try:
+            prompts[where] = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{where}not valid JSON: {error}") from None
+    return prompts
 
 
 def run(args: argparse.Namespace) -> int:
-    if not args.prompt:
+    from slantile.llm import Session
+
+    if (args.prompt is None) == (args.prompts is None):
+        raise ValueError("expected either a PROMPT or --prompts FILE")
+    if args.prompt == "":
         raise ValueError("the prompt is empty")
-    if not (args.temperature == 0 or 1e-3 <= args.temperature < math.inf):
-        raise ValueError(f"--temperature is {args.temperature}; expected 0, or at least 0.001")
-    try:
-        args.prompt.encode()
-    except UnicodeEncodeError:
-        raise ValueError("the prompt is not UTF-8 text") from None
-    model_common.import_torch()
-    import torch
-    import transformers
+    if args.raw and args.system is not None:
+        raise ValueError("--system needs the chat template, which --raw leaves out")
+    options = writing.sampling(args)
+    given = _read_prompts(args.prompts) if args.prompts else {"": args.prompt}
+    session = Session(model_common.load(args.model, args.device, args.dtype))
+    is_chat = args.system is not None or (session.model.tokenizer.chat_templates and not args.raw)
+    prompts = []
+    for where, prompt in given.items():
+        if is_chat and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        try:
+            prompt = writing.opening(args) + prompt if isinstance(prompt, list) else prompt
+            prompts.append(session.encode(prompt))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{where}{error}") from None
 
-    from slantile.models import load, storage, text
-
-    folder = _folders.locate(args.model)
-    model, tokenizer = load(folder, device=args.device), storage.load_tokenizer(folder)
-    ids = text.check_vocabulary(_encode(tokenizer, args.prompt, args.raw), model.config)
-    longest = model.config.max_position_embeddings
-    if (room := longest - ids.shape[1]) < 1:
-        raise ValueError(f"the prompt has {ids.shape[1]} tokens; expected fewer than {longest}")
-
-    def show(piece: str, stream_end: bool = False) -> None:
-        visible = _CONTROLS.sub(lambda match: repr(match[0])[1:-1], piece)
-        print(visible, end="\n" if stream_end else "", flush=True)
-
-    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    streamer.on_finalized_text = show
-    torch.manual_seed(torch.seed() if args.seed is None else args.seed)
-    with torch.inference_mode():
-        written = model.generate(
-            ids.to(model.device),
-            attention_mask=torch.ones_like(ids, device=model.device),
-            max_new_tokens=min(args.tokens, room),
-            do_sample=args.temperature > 0,
-            temperature=args.temperature or 1.0,
-            streamer=None if args.json else streamer,
-        )[0, ids.shape[1] :]
     if args.json:
-        reply = tokenizer.decode(written, skip_special_tokens=True)
-        common.print_json({"text": reply, "tokens": len(written)})
+        replies = [writing.as_json(reply, args) for reply in session.replies(prompts, **options)]
+        common.print_json(replies if args.prompts else replies[0])
+    elif args.prompts:
+        for index, reply in enumerate(session.replies(prompts, **options)):
+            print(end="\n" if index else "")
+            writing.show([reply])
+    else:
+        writing.show(session.stream(prompts[0], **options))
     return 0

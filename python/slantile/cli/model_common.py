@@ -1,18 +1,26 @@
-"""What `quantize`, `eval` and `generate` share."""
+"""What the commands that take a model share. Each imports only what it uses, to start quickly."""
 
 import argparse
 import importlib.util
-
-from rich import progress
-from rich.console import Console
+import os
+from typing import TYPE_CHECKING
 
 import slantile as st
 
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
-def add_model_options(parser: argparse.ArgumentParser, help: str) -> None:
+    from slantile.llm.session import TextModel
+
+
+def add_model(parser: argparse.ArgumentParser, help: str) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help=f"{help}: a folder, or OWNER/NAME on the hub"
     )
+
+
+def add_model_options(parser: argparse.ArgumentParser, help: str) -> None:
+    add_model(parser, help)
     parser.add_argument("--device", help="cpu or cuda[:N] (default: cpu)")
 
 
@@ -28,8 +36,29 @@ def import_torch() -> None:
     transformers.logging.set_verbosity_error()
 
 
-def progress_bars() -> progress.Progress:
+def load(
+    model: str | os.PathLike[str], device: str | None, dtype: str | None, simulate: bool = False
+) -> "TextModel":
+    """The model on the decoder, or on PyTorch for a GPU or for simulated rounding."""
+    if device in (None, "cpu") and not simulate:
+        from slantile import llm
+
+        return llm.load(model, dtype=dtype)
+    import_torch()
+    import torch
+
+    from slantile import _folders, models
+    from slantile.models.stepping import SteppedModel
+
+    folder, chosen = _folders.locate(model), getattr(torch, dtype) if dtype else None
+    return SteppedModel(models.load(folder, device=device, dtype=chosen, simulate=simulate), folder)
+
+
+def progress_bars() -> "Progress":
     """Progress bars on standard error. They show only on a terminal; printed lines always show."""
+    from rich import progress
+    from rich.console import Console
+
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     return progress.Progress(
         progress.TextColumn("{task.description}"),

@@ -11,6 +11,7 @@ from slantile import _architectures, _core, _folders
 from slantile._core import KvCache
 from slantile._tensors import FLOATS, Array
 from slantile.llm import weights
+from slantile.llm.session import TextModel
 
 
 def _dtype_name(dtype: Any) -> str:
@@ -21,8 +22,10 @@ def _dtype_name(dtype: Any) -> str:
     return name
 
 
-class Model:
+class Model(TextModel):
     """Made by `load`. Several threads may use it at once, with different caches."""
+
+    decoder: _core.Decoder
 
     def __init__(
         self,

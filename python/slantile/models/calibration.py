@@ -18,6 +18,7 @@ from slantile import _folders
 from slantile._checkpoint import CheckpointReader
 from slantile._model_settings import SCHEMES, Settings
 from slantile._quant import Quantized
+from slantile._text import read_text
 from slantile.models import architecture, checkpoint, learning, loading, storage, transform
 from slantile.models import text as texts
 from slantile.models.architecture import SITES
@@ -247,7 +248,7 @@ def quantize(
     settings, target = settings or Settings(), loading.choose_device(device)
     check_destination(Path(output), force)
     if text is not None:
-        content = texts.read_text(Path(text))
+        content = read_text(Path(text))
     run = _Run(_folders.locate(model), settings, target, report)
     job: dict[str, Any] = dataclasses.asdict(settings) | {"slantile": st.__version__, "text": None}
     if text is not None:

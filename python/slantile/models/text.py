@@ -8,25 +8,12 @@ import torch
 import transformers
 from torch import Tensor
 
-_FEWEST_TOKENS = 16
-# No tokenizer averages this many characters a token, so only that much of a text is tokenised.
-_CHARACTERS_PER_TOKEN = 12
+from slantile._text import spread_sequences
+
 _LARGEST_BATCH = 64
 _CACHE_BYTES = 1 << 30
 # A sample starts with one of the first tokens of the vocabulary, which are the common ones.
 _FIRST_TOKENS = 8192
-
-
-def read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
-    if not text.strip():
-        raise ValueError(f"{path} is empty; expected text")
-    if "\0" in text:
-        raise ValueError(f"{path} is not UTF-8 text: it holds zero bytes, as UTF-16 does")
-    return text
 
 
 def longest_sequence(config: Any, wanted: int) -> int:
@@ -49,20 +36,12 @@ def check_vocabulary(ids: Tensor, config: Any) -> Tensor:
 
 def sequences(text: str, path: Path, tokenizer: Any, count: int, length: int) -> Tensor:
     """At most [count, length] tokens, from places spread evenly over a text, none of them twice."""
-    piece = length * _CHARACTERS_PER_TOKEN
-    if len(text) > count * piece:
-        starts = (len(text) // count * index for index in range(count))
-        text = "".join(text[start : start + piece] for start in starts)
-    ids = tokenizer(
-        text, add_special_tokens=False, split_special_tokens=True, verbose=False
-    ).input_ids
-    opening = _opening(tokenizer)
-    width = min(length - len(opening), len(ids))
-    if len(ids) < _FEWEST_TOKENS:
-        raise ValueError(f"{path} has {len(ids)} tokens; expected at least {_FEWEST_TOKENS}")
-    count = min(count, len(ids) // width)
-    starts = (len(ids) // count * index for index in range(count))
-    return torch.tensor([opening + ids[start : start + width] for start in starts])
+
+    def encode(part: str) -> list[int]:
+        found = tokenizer(part, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return list(found.input_ids)
+
+    return torch.tensor(spread_sequences(text, path, encode, _opening(tokenizer), count, length))
 
 
 def sample(
