@@ -51,6 +51,7 @@ void check_logits(const Matrix& logits, int64_t rows, int64_t vocabulary) {
   if (logits.rows != rows || logits.cols != vocabulary) {
     fail_value("logits is ", ops::shape_of(logits), "; expected [", rows, ", ", vocabulary, "]");
   }
+  if (rows == 0) return;
   const bool is_aligned =
       (reinterpret_cast<uintptr_t>(logits.data) | static_cast<uintptr_t>(logits.row_stride)) %
           F32::kSize ==
