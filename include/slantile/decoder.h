@@ -76,8 +76,10 @@ typedef struct {
 typedef struct slantile_decoder slantile_decoder;
 typedef struct slantile_cache slantile_cache;
 
-/* The values of the weights must outlive the decoder. The structs that describe them need not. */
+/* The values of the weights must outlive the decoder. The structs that describe them need not.
+ * `group` may be NULL, and `timeout` 0 for the default. */
 slantile_status slantile_decoder_create(const slantile_decoder_weights* weights, int dtype,
+                                        slantile_group* group, double timeout,
                                         slantile_decoder** decoder);
 void slantile_decoder_destroy(slantile_decoder* decoder);
 

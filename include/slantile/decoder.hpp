@@ -2,7 +2,8 @@
 // gated MLP or a mixture of experts.
 //
 // A token's logits follow from the weights, the tokens up to it and the activation type. Neither
-// the other sequences of a batch, nor how the tokens were fed, nor the thread count changes a bit.
+// the other sequences of a batch, nor how the tokens were fed, nor the number of threads or ranks
+// changes a bit.
 #pragma once
 
 #include <atomic>
@@ -14,6 +15,7 @@
 #include <vector>
 
 #include "slantile/activation.hpp"
+#include "slantile/dist.hpp"
 #include "slantile/quant.hpp"
 #include "slantile/rowwise.hpp"
 #include "slantile/view.hpp"
@@ -51,14 +53,14 @@ struct Router {
 
 struct DecoderBlock {
   ConstVector attention_norm;
-  /// One to three layers, whose outputs side by side are the queries, the keys and the values.
+  /// The layers of the queries, the keys and the values, or one with those outputs side by side.
   std::vector<LinearLayer> qkv;
   std::optional<ConstVector> q_norm;  ///< an RMS norm of each head
   std::optional<ConstVector> k_norm;
   std::optional<int64_t> window;
   LinearLayer out;
   ConstVector mlp_norm;
-  /// One or two layers, whose outputs side by side are the gate and the values that it scales.
+  /// The layers of the gate and of the values that it scales, or one with both, in that order.
   std::vector<LinearLayer> gate_up;
   LinearLayer down;
   std::optional<Router> router;
@@ -93,6 +95,16 @@ struct DecoderWeights {
   float logits_divisor = 1;
 };
 
+struct DecoderOptions {
+  /// The type of the queries, of the cache, and of the input of each layer whose weights have that
+  /// type. All else is f32.
+  DType dtype = DType::f32;
+  /// If given, each rank reads only its share of the weights, and keeps only its share of a cache.
+  /// All ranks make the same calls, and each gets all the logits. It must outlive the decoder.
+  dist::Group* group = nullptr;
+  double timeout = dist::kDefaultTimeout;  ///< seconds that any one wait for other ranks may last
+};
+
 namespace model {
 struct Model;
 class Step;
@@ -120,10 +132,13 @@ class KvCache {
 
   /// The keys (0) or values (1) of the first head of a block, with room for `capacity_` tokens.
   [[nodiscard]] Matrix rows_of(int64_t block, int64_t which) const;
+  /// Makes room for more tokens. Returns a digest of the sequence with them.
+  uint64_t prepare_for(std::span<const int64_t> tokens);
   void reallocate(int64_t capacity, const KvCache& from);
 
   std::shared_ptr<const model::Model> model_;
   std::shared_ptr<std::byte> memory_;
+  std::vector<uint64_t> digests_{0};  ///< of each prefix of the sequence
   int64_t capacity_ = 0;
   std::atomic<int64_t> size_{0};
   mutable std::atomic<bool> in_use_{false};
@@ -138,10 +153,9 @@ struct DecoderRequest {
 
 class Decoder {
  public:
-  /// The weights' memory must outlive the decoder, which copies none of it. `dtype` is that of the
-  /// queries, of the cache, and of the input of each layer whose weights have that type. All else
-  /// is f32.
-  explicit Decoder(DecoderWeights weights, DType dtype = DType::f32);
+  /// The weights' memory must outlive the decoder. It copies only a packed matrix that it has to
+  /// cut within a strip of 16 rows.
+  explicit Decoder(DecoderWeights weights, const DecoderOptions& options = {});
 
   [[nodiscard]] int64_t vocabulary() const;
   [[nodiscard]] KvCache new_cache() const { return KvCache(model_); }

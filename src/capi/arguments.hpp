@@ -9,8 +9,13 @@
 #include "base/fail.hpp"
 #include "ops/checks/views.hpp"
 #include "slantile/cuda.hpp"
+#include "slantile/dist.hpp"
 #include "slantile/rowwise.hpp"
 #include "slantile/slantile.h"
+
+struct slantile_group {
+  slantile::dist::Group ranks;
+};
 
 namespace slantile::capi {
 

@@ -97,11 +97,14 @@ DecoderWeights weights_of(const slantile_decoder_weights& from) {
 }  // namespace
 
 slantile_status slantile_decoder_create(const slantile_decoder_weights* weights, int dtype,
+                                        slantile_group* group, double timeout,
                                         slantile_decoder** decoder) {
   return guarded([&] {
     slantile_decoder*& result = required("decoder", decoder);
     result = new slantile_decoder{
-        Decoder(weights_of(required("weights", weights)), dtype_of("dtype", dtype))};
+        Decoder(weights_of(required("weights", weights)),
+                {dtype_of("dtype", dtype), group != nullptr ? &group->ranks : nullptr,
+                 timeout != 0 ? timeout : dist::kDefaultTimeout})};
   });
 }
 

@@ -6,10 +6,6 @@
 using namespace slantile;
 using namespace slantile::capi;
 
-struct slantile_group {
-  dist::Group ranks;
-};
-
 namespace {
 
 class CallbackCommunicator final : public dist::Communicator {

@@ -43,6 +43,9 @@ class Call {
   /// Returns how many chunks to cut `rows` into. Every rank gets the same answer.
   [[nodiscard]] int64_t chunks(int64_t rows) const;
 
+  /// The bytes of workspace that this rank has, for its header.
+  [[nodiscard]] int64_t capacity() const { return device_.capacity(); }
+
   /// Returns message buffers for rows x cols elements. All ranks must ask for the same size, and
   /// all throw if one cannot allocate it.
   std::byte* workspace(int64_t rows, int64_t cols, int64_t element_bytes);
@@ -61,6 +64,7 @@ class Call {
   void receive(int peer, const Matrix& rows) { rounds_.receive(peer, rows.data, bytes_of(rows)); }
   int64_t start(int64_t after = 0) { return rounds_.start(after); }
   void wait(int64_t ticket) { rounds_.wait(ticket); }
+  void start_progress_thread() { rounds_.start_progress_thread(); }
 
   /// Waits for all messages still in flight, and marks the group as usable again.
   void finish();

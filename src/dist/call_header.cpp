@@ -8,7 +8,8 @@ namespace slantile::dist {
 namespace {
 
 std::string_view name_of(Collective collective) {
-  constexpr std::array kNames{"all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce"};
+  constexpr std::array kNames{"all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce",
+                              "forward"};
   return kNames.at(static_cast<size_t>(collective));
 }
 
@@ -53,6 +54,14 @@ void check_headers_match(std::span<const CallHeader> ranks) {
               [](int64_t chunks) { return chunks == 0 ? "the default" : concat(chunks); });
 
   const Collective collective = ranks.front().collective;
+  if (collective == Collective::decoder) {
+    const auto digest = [](int64_t value) {
+      return concat("digest ", static_cast<uint64_t>(value));
+    };
+    expect_same(ranks, "the model or its dtype", &CallHeader::n, digest);
+    expect_same(ranks, "the number of tokens", &CallHeader::m, number);
+    return expect_same(ranks, "the sequences' tokens", &CallHeader::k, digest);
+  }
   if (collective == Collective::all_gather) {
     expect_same(ranks, "K, the columns of a", &CallHeader::k, number);
     return check_gathered_rows(ranks);

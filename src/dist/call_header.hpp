@@ -8,9 +8,10 @@
 
 namespace slantile::dist {
 
-enum class Collective : uint8_t { all_gather, reduce_scatter, all_reduce };
+enum class Collective : uint8_t { all_gather, reduce_scatter, all_reduce, decoder };
 
 /// Each rank sends this description of its call to all others, as raw bytes, before any data moves.
+/// For the decoder, m counts the tokens, and k and n are digests of the sequences and the model.
 struct CallHeader {
   int64_t m = 0;  ///< this rank's `a` is m x k, and its `b` is k x n
   int64_t k = 0;

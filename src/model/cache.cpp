@@ -1,21 +1,26 @@
-// A cache is one array [block][keys, values][head][capacity][head size].
+// A cache is one array [block][keys, values][this rank's heads][capacity][head size].
 #include "model/cache.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/buffer.hpp"
+#include "model/fingerprint.hpp"
 #include "model/model.hpp"
 
 namespace slantile {
 namespace {
 
+/// A cache grows by half, and by at least this many tokens, so that copying it costs little.
+constexpr int64_t kLeastGrowth = 64;
+
 int64_t row_bytes(const model::Model& model) {
-  return model.constants.head_size * size_of(model.dtype);
+  return model.constants.head_size * size_of(model.options.dtype);
 }
 
 /// The matrices of a cache, each of which has a row for every token.
 int64_t matrices(const model::Model& model) {
-  return std::ssize(model.blocks) * 2 * model.constants.kv_heads;
+  return std::ssize(model.blocks) * 2 * model.kv_heads;
 }
 
 }  // namespace
@@ -35,9 +40,23 @@ void KvCache::truncate(int64_t size) {
 }
 
 Matrix KvCache::rows_of(int64_t block, int64_t which) const {
-  const int64_t matrix = (2 * block + which) * model_->constants.kv_heads;
-  return Matrix::row_major(memory_.get() + matrix * capacity_ * row_bytes(*model_), model_->dtype,
-                           capacity_, model_->constants.head_size);
+  const int64_t matrix = (2 * block + which) * model_->kv_heads;
+  return Matrix::row_major(memory_.get() + matrix * capacity_ * row_bytes(*model_),
+                           model_->options.dtype, capacity_, model_->constants.head_size);
+}
+
+uint64_t KvCache::prepare_for(std::span<const int64_t> tokens) {
+  const int64_t needed = size_ + std::ssize(tokens);
+  if (needed > capacity_) {
+    const int64_t wanted = std::max(needed + kLeastGrowth, capacity_ * 3 / 2);
+    reallocate(std::min(wanted, model_->constants.context), *this);
+  }
+  auto digest = digests_.begin() + size_;
+  for (const int64_t token : tokens) {
+    digest[1] = model::digest_with(*digest, static_cast<uint64_t>(token));
+    ++digest;
+  }
+  return *digest;
 }
 
 /// Takes new memory with the tokens of `from`, which may be this cache. A failure changes nothing.
@@ -53,6 +72,9 @@ void KvCache::reallocate(int64_t capacity, const KvCache& from) {
                 from.memory_.get() + matrix * from.capacity_ * bytes,
                 static_cast<size_t>(from.size() * bytes));
   }
+  std::vector<uint64_t> digests(static_cast<size_t>(capacity + 1));
+  std::copy_n(from.digests_.begin(), from.size() + 1, digests.begin());
+  digests_ = std::move(digests);
   memory_ = std::move(memory);
   capacity_ = capacity;
 }

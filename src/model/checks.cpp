@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "ops/checks/quant.hpp"
 #include "ops/checks/views.hpp"
@@ -92,25 +93,22 @@ Shape check_layer(const LinearLayer& layer, int64_t experts) {
   return shape;
 }
 
-/// Returns the inputs that the layers share, and the sum of their outputs.
-Shape check_site(const char* name, std::span<const LinearLayer> layers, int64_t most_layers,
-                 int64_t experts = 1) {
-  return within(name, [&] {
-    check_range("the number of layers", std::ssize(layers), most_layers);
-    Shape all = check_layer(layers[0], experts);
-    for (const LinearLayer& layer : layers.subspan(1)) {
-      const Shape shape = check_layer(layer, experts);
-      check_equal("the number of inputs", shape.inputs, all.inputs);
-      all.outputs += shape.outputs;
-    }
-    return all;
-  });
-}
-
 void expect_shape(const char* name, Shape shape, Shape expected) {
   if (shape.outputs == expected.outputs && shape.inputs == expected.inputs) return;
   fail_value(name, " is [", shape.outputs, ", ", shape.inputs, "]; expected [", expected.outputs,
              ", ", expected.inputs, "]");
+}
+
+/// The site has one layer for each of `outputs`, or one with their sum.
+void check_site(const char* name, std::span<const LinearLayer> layers, std::vector<int64_t> outputs,
+                int64_t inputs, int64_t experts = 1) {
+  if (layers.size() == 1) outputs = {std::accumulate(outputs.begin(), outputs.end(), int64_t{0})};
+  if (layers.size() != outputs.size())
+    fail_value(name, " has ", layers.size(), " layers; expected 1 or ", outputs.size());
+  for (size_t i = 0; i < layers.size(); ++i) {
+    expect_shape(name, within(name, [&] { return check_layer(layers[i], experts); }),
+                 {outputs[i], inputs});
+  }
 }
 
 void check_block(const DecoderWeights& weights, const DecoderBlock& block) {
@@ -120,21 +118,20 @@ void check_block(const DecoderWeights& weights, const DecoderBlock& block) {
   if (block.q_norm) check_vector("q_norm", *block.q_norm, weights.head_size);
   if (block.k_norm) check_vector("k_norm", *block.k_norm, weights.head_size);
   if (block.window) check_range("window", *block.window, ops::kLargestSize);
-  expect_shape("qkv", check_site("qkv", block.qkv, 3),
-               {(weights.heads + 2 * weights.kv_heads) * weights.head_size, hidden});
-  expect_shape("out", check_site("out", {&block.out, 1}, 1),
-               {hidden, weights.heads * weights.head_size});
+  const int64_t queries = weights.heads * weights.head_size;
+  const int64_t keys = weights.kv_heads * weights.head_size;
+  check_site("qkv", block.qkv, {queries, keys, keys}, hidden);
+  check_site("out", {&block.out, 1}, {hidden}, queries);
 
   const int64_t experts = block.router ? block.router->weight.rows : 1;
   if (block.router) {
     const LinearLayer router{.weights = {block.router->weight}};
-    expect_shape("the router", check_site("the router", {&router, 1}, 1), {experts, hidden});
+    check_site("the router", {&router, 1}, {experts}, hidden);
     check_range("the router's chosen", block.router->chosen, experts);
   }
-  const Shape down = check_site("down", {&block.down, 1}, 1, experts);
+  const Shape down = within("down", [&] { return check_layer(block.down, experts); });
   expect_shape("down", down, {hidden, down.inputs});
-  expect_shape("gate_up", check_site("gate_up", block.gate_up, 2, experts),
-               {2 * down.inputs, hidden});
+  check_site("gate_up", block.gate_up, {down.inputs, down.inputs}, hidden, experts);
 }
 
 void check_embedding(const DecoderWeights& weights, Shape expected) {
@@ -158,8 +155,10 @@ void check_embedding(const DecoderWeights& weights, Shape expected) {
 
 }  // namespace
 
-void check_weights(const DecoderWeights& weights, DType dtype) {
-  ops::check_operand_type("dtype", dtype);
+void check_weights(const DecoderWeights& weights, const DecoderOptions& options) {
+  ops::check_operand_type("dtype", options.dtype);
+  if (!(options.timeout > 0))
+    fail_value("timeout is ", options.timeout, "; expected a positive number of seconds");
   check_range("heads", weights.heads, 4096);
   check_range("kv_heads", weights.kv_heads, weights.heads);
   if (weights.heads % weights.kv_heads != 0) {
@@ -185,7 +184,7 @@ void check_weights(const DecoderWeights& weights, DType dtype) {
   check_finite("residual_multiplier", weights.residual_multiplier);
   check_finite("1 / logits_divisor", 1 / weights.logits_divisor);
 
-  const Shape head = check_site("head", {&weights.head, 1}, 1);
+  const Shape head = within("head", [&] { return check_layer(weights.head, 1); });
   check_vector("final_norm", weights.final_norm, head.inputs);
   check_embedding(weights, head);
   for (size_t index = 0; index < weights.blocks.size(); ++index) {

@@ -1,30 +1,15 @@
 #include "slantile/decoder.hpp"
 
 #include <algorithm>
-#include <chrono>
 
-#include "cpu/context.hpp"
 #include "format/floats.hpp"
+#include "model/batch.hpp"
 #include "model/cache.hpp"
-#include "model/step.hpp"
+#include "model/fingerprint.hpp"
 #include "ops/checks/views.hpp"
-#include "runtime/team.hpp"
 
 namespace slantile {
 namespace {
-
-/// A long batch goes through the model this many tokens at a time, which bounds the activations.
-constexpr int64_t kChunkTokens = 512;
-
-/// A cache grows by half, and by at least this many tokens, so that copying it costs little.
-constexpr int64_t kLeastGrowth = 64;
-
-/// What a calling thread keeps from one step to the next.
-struct Kept {
-  cpu::Team team;
-  cpu::Arena activations;
-  bool in_step = false;
-};
 
 void check_request(const model::Model& model, const DecoderRequest& request, size_t index) {
   const int64_t count = std::ssize(request.tokens);
@@ -38,9 +23,9 @@ void check_request(const model::Model& model, const DecoderRequest& request, siz
                " tokens; the model's context is full at ", model.constants.context);
   }
   for (const int64_t token : request.tokens) {
-    if (token >= 0 && token < model.vocabulary) continue;
+    if (token >= 0 && token < model.vocabulary.cols) continue;
     fail_value("sequence ", index, " has the token ", token,
-               ", which is outside the vocabulary; expected 0 to ", model.vocabulary - 1);
+               ", which is outside the vocabulary; expected 0 to ", model.vocabulary.cols - 1);
   }
 }
 
@@ -76,94 +61,57 @@ class AtExit {
   Undo undo_;
 };
 
-/// Cuts the requests into chunks, and runs those in order.
-void run_chunks(model::Step& step, std::span<const DecoderRequest> requests, Matrix logits,
-                FunctionRef<void()> before_each_block) {
-  int64_t pieces = 0;
-  int64_t room = kChunkTokens;
-  const auto run_chunk = [&] {
-    const int64_t written = step.run(std::exchange(pieces, 0), logits, before_each_block);
-    logits = model::rows_of(logits, {written, logits.rows});
-    room = kChunkTokens;
-  };
-  for (const DecoderRequest& request : requests) {
-    const Range all{0, std::ssize(request.tokens)};
-    for (Range part = all.piece(0, room); !part.empty(); part = all.piece(part.end, room)) {
-      step.pieces()[pieces++] = {.cache = request.cache,
-                                 .tokens = request.tokens.subspan(static_cast<size_t>(part.begin),
-                                                                  static_cast<size_t>(part.size())),
-                                 .position = request.cache->size() + part.begin,
-                                 .logit_rows = std::clamp<int64_t>(
-                                     part.end - (all.end - request.logit_rows), 0, part.size())};
-      room -= part.size();
-      if (room == 0) run_chunk();
-    }
-  }
-  if (pieces > 0) run_chunk();
-}
-
-void run_requests(const model::Model& model, std::span<const DecoderRequest> requests,
-                  int64_t tokens, const Matrix& logits, const std::function<void()>& poll) {
-  Kept& kept = per_thread<Kept>();
-  if (std::exchange(kept.in_step, true)) fail_value("forward was called from its own poll");
-  const AtExit leave([&] { kept.in_step = false; });
-  cpu::Context context = cpu::default_context();
-  kept.team.reserve(context.threads);
-  context.team = &kept.team;
-
-  const int64_t most_tokens = std::min(tokens, kChunkTokens);
-  cpu::Carver measure;
-  const model::Step measured(context, model, most_tokens, measure);
-  cpu::Carver memory(kept.activations.take(1, measure.bytes()).of(0));
-  model::Step step(context, model, most_tokens, memory);
-
-  using Clock = std::chrono::steady_clock;
-  constexpr std::chrono::milliseconds kPollInterval(50);
-  Clock::time_point polled = Clock::now();
-  run_chunks(step, requests, logits, [&] {
-    if (!poll || Clock::now() - polled < kPollInterval) return;
-    poll();
-    polled = Clock::now();
-  });
-}
-
 }  // namespace
 
-Decoder::Decoder(DecoderWeights weights, DType dtype)
+Decoder::Decoder(DecoderWeights weights, const DecoderOptions& options)
     : model_(reporting_bad_alloc(
-          [&] { return std::make_shared<const model::Model>(std::move(weights), dtype); })) {}
+          [&] { return std::make_shared<const model::Model>(std::move(weights), options); })) {}
 
-int64_t Decoder::vocabulary() const { return model_->vocabulary; }
+int64_t Decoder::vocabulary() const { return model_->vocabulary.cols; }
 
 void Decoder::forward(std::span<const DecoderRequest> requests, const Matrix& logits,
                       const std::function<void()>& poll) const {
+  const model::Model& model = *model_;
+  const dist::Options on_ranks{.timeout = model.options.timeout};
+  std::optional<dist::Call> call;
+  if (model.hidden.ranks > 1) call.emplace(*model.options.group, on_ranks);
   size_t claimed = 0;
   const AtExit release([&] {
     for (const DecoderRequest& request : requests.first(claimed))
       KvCache::Claim::release(*request.cache);
   });
-  int64_t tokens = 0;
-  int64_t logit_rows = 0;
-  for (const DecoderRequest& request : requests) {
-    if (request.cache == nullptr) fail_value("sequence ", claimed, " has no cache");
-    if (request.cache->model_ != model_)
-      fail_value("the cache of sequence ", claimed, " belongs to another model");
-    KvCache::Claim::take(*request.cache);
-    check_request(*model_, request, claimed++);
-    tokens += std::ssize(request.tokens);
-    logit_rows += request.logit_rows;
-  }
-  check_logits(logits, logit_rows, model_->vocabulary);
 
-  reporting_bad_alloc([&] {
+  // If this fails on one rank, it fails on all, and the group stays usable.
+  std::optional<model::BatchRun> batch;
+  const auto prepare = [&] {
+    int64_t tokens = 0;
+    int64_t logit_rows = 0;
     for (const DecoderRequest& request : requests) {
-      KvCache& cache = *request.cache;
-      const int64_t needed = cache.size() + std::ssize(request.tokens);
-      if (needed <= cache.capacity_) continue;
-      const int64_t wanted = std::max(needed + kLeastGrowth, cache.capacity_ * 3 / 2);
-      cache.reallocate(std::min(wanted, model_->constants.context), cache);
+      if (request.cache == nullptr) fail_value("sequence ", claimed, " has no cache");
+      if (request.cache->model_ != model_)
+        fail_value("the cache of sequence ", claimed, " belongs to another model");
+      KvCache::Claim::take(*request.cache);
+      check_request(model, request, claimed++);
+      tokens += std::ssize(request.tokens);
+      logit_rows += request.logit_rows;
     }
-    run_requests(*model_, requests, tokens, logits, poll);
+    check_logits(logits, logit_rows, vocabulary());
+    uint64_t digest = 0;
+    for (const DecoderRequest& request : requests) {
+      digest = model::digest_with(digest, request.cache->prepare_for(request.tokens));
+      digest = model::digest_with(digest, static_cast<uint64_t>(request.logit_rows));
+    }
+    if (tokens > 0) batch.emplace(model, call ? &*call : nullptr, tokens);
+    return dist::CallHeader{.m = tokens,
+                            .k = static_cast<int64_t>(digest),
+                            .n = static_cast<int64_t>(model.fingerprint),
+                            .capacity = call ? call->capacity() : 0,
+                            .collective = dist::Collective::decoder};
+  };
+  reporting_bad_alloc([&] {
+    call ? static_cast<void>(call->exchange_headers(prepare)) : static_cast<void>(prepare());
+    if (batch) batch->run(requests, logits, poll);
+    if (call) call->finish();
   });
   // Until here the new keys and values lay beyond each cache's size, where nothing reads them.
   for (const DecoderRequest& request : requests) request.cache->size_ += std::ssize(request.tokens);

@@ -2,83 +2,122 @@
 
 #include <algorithm>
 
-#include "format/floats.hpp"
+#include "cpu/gemm/kernels.hpp"
 #include "model/checks.hpp"
+#include "model/fingerprint.hpp"
 #include "ops/attention.hpp"
+#include "ops/checks/views.hpp"
+#include "ops/planning.hpp"
+#include "schedule/chunks.hpp"
 
 namespace slantile::model {
 namespace {
 
-ConstBatch transposed_list(std::vector<ConstMatrix>& weights) {
-  for (ConstMatrix& weight : weights) weight = weight.transposed();
-  return ConstBatch::list(weights);
-}
-
-bool same_view(const ConstMatrix& x, const ConstMatrix& y) {
-  return x.data == y.data && x.rows == y.rows && x.row_stride == y.row_stride &&
-         x.col_stride == y.col_stride;
-}
-
-Site site_of(std::vector<LinearLayer> layers, DType dtype) {
-  Site site;
-  for (LinearLayer& layer : layers) site.emplace_back(std::move(layer), dtype);
+/// `layers` has a layer for each of `parts`, or one with the outputs of them all.
+Site site_of(std::span<const LinearLayer> layers, std::initializer_list<Shares> parts, int64_t rank,
+             DType dtype, const std::optional<ConstVector>& norm = {}) {
+  Site site{.norm = norm};
+  int64_t start = 0;
+  for (const Shares& part : parts) {
+    const Range own = part.of(rank);
+    site.layers.emplace_back(layers[layers.size() > 1 ? site.layers.size() : 0],
+                             Range{start + own.begin, start + own.end}, dtype);
+    if (layers.size() == 1) start += part.cols;
+  }
   return site;
+}
+
+Block block_of(const Model& model, const DecoderBlock& from) {
+  const int64_t rank = model.rank;
+  const int64_t ranks = model.hidden.ranks;
+  const DType dtype = model.options.dtype;
+  const int64_t head_size = model.constants.head_size;
+  const Shares keys{model.constants.kv_heads * head_size, head_size, ranks};
+  const Shares inner{outputs_of(from.gate_up.front()) * std::ssize(from.gate_up) / 2,
+                     cpu::kGemvCols, ranks};
+  Block block{
+      .q_norm = from.q_norm,
+      .k_norm = from.k_norm,
+      .window = from.window.value_or(model.constants.context),
+      .inner = inner,
+      .router = from.router.value_or(Router{}),
+      .qkv = site_of(from.qkv, {model.attended, keys, keys}, rank, dtype, from.attention_norm),
+      .out = site_of({&from.out, 1}, {model.hidden}, rank, dtype),
+      .gate_up = site_of(from.gate_up, {inner, inner}, rank, dtype, from.mlp_norm),
+      .down = site_of({&from.down, 1}, {model.hidden}, rank, dtype)};
+  if (from.router) {
+    // Every rank has the whole router. Its choice turns on small differences, so its input is f32.
+    const LinearLayer router{.weights = {from.router->weight}};
+    block.router_logits =
+        site_of({&router, 1}, {{outputs_of(router)}}, 0, DType::f32, from.mlp_norm);
+  }
+  return block;
+}
+
+void list_small_arrays(const Site& site, std::vector<Bytes>& to) {
+  // A larger array is a stream, which the processor prefetches by itself.
+  constexpr int64_t kMostBytes = 32768;
+  const auto add = [&](const ConstMatrix& array) {
+    const int64_t bytes = array.rows * array.cols * size_of(array.dtype);
+    to.emplace_back(array.data, static_cast<size_t>(std::min(bytes, kMostBytes)));
+  };
+  to.push_back(std::as_bytes(std::span(&site, 1)));
+  to.push_back(std::as_bytes(std::span(site.layers)));
+  for (const Linear& layer : site.layers) to.push_back(std::as_bytes(layer.quantized()));
+  if (site.norm && site.norm->stride == size_of(site.norm->dtype)) add(ops::as_row(*site.norm));
+  const InputTransform& transform = site.layers.front().transform();
+  for (const ConstMatrix& factor : {transform.p1, transform.p2}) {
+    if (site.layers.front().is_quantized() && ops::layout_of(factor) == Layout::row &&
+        factor.row_stride == factor.cols * factor.col_stride) {
+      add(factor);
+    }
+  }
+  to.push_back(std::as_bytes(std::span(site.upcoming)));
+}
+
+void link_sites(Model& model) {
+  const Site* next = &model.head;
+  for (auto block = model.blocks.rbegin(); block != model.blocks.rend(); ++block) {
+    for (Site* site :
+         {&block->down, &block->gate_up, &block->router_logits, &block->out, &block->qkv}) {
+      if (!site->layers.empty()) list_small_arrays(*std::exchange(next, site), site->upcoming);
+    }
+  }
 }
 
 }  // namespace
 
-Linear::Linear(LinearLayer layer, DType dtype)
-    : layer_(std::move(layer)),
-      floats_(transposed_list(layer_.weights)),
-      input_type_(!is_quantized() && floats_.first().dtype == dtype ? dtype : DType::f32) {}
-
-int64_t Linear::inputs() const {
-  return is_quantized() ? layer_.quantized.front().cols : floats_.first().rows;
+Range Shares::of(int64_t rank) const {
+  const Range units = split({0, ceil_div(cols, unit)}, rank, ranks);
+  return {smaller(units.begin * unit, cols), smaller(units.end * unit, cols)};
 }
 
-int64_t Linear::outputs() const {
-  return is_quantized() ? layer_.quantized.front().rows : floats_.first().cols;
-}
+Model::Model(DecoderWeights weights, const DecoderOptions& options)
+    : constants(std::move(weights)),
+      options(options),
+      rank(options.group != nullptr ? options.group->rank() : 0) {
+  check_weights(constants, options);
+  const int64_t ranks = options.group != nullptr ? options.group->size() : 1;
+  if (ranks > 1) fingerprint = fingerprint_of(constants, options.dtype);
+  const int64_t head_size = constants.head_size;
+  const int64_t group = constants.heads / constants.kv_heads;
+  attention_scale = constants.attention_scale.value_or(ops::default_attention_scale(head_size));
+  hidden = {constants.final_norm.size, cpu::kGemvCols, ranks};
+  attended = {constants.heads * head_size, group * head_size, ranks};
+  vocabulary = {outputs_of(constants.head), cpu::kGemvCols, ranks};
+  heads = attended.of(rank).size() / head_size;
+  kv_heads = heads / group;
+  widest_input = std::max(hidden.cols, attended.cols);
 
-bool Linear::shares_input_with(const Linear& other) const {
-  if (is_quantized() != other.is_quantized()) return false;
-  if (!is_quantized()) return input_type_ == other.input_type_;
-  const InputTransform& x = transform();
-  const InputTransform& y = other.transform();
-  return same_view(x.p1, y.p1) && same_view(x.p2, y.p2) && x.format == y.format &&
-         bits_of(x.clip_ratio) == bits_of(y.clip_ratio) && bits_of(x.dst_max) == bits_of(y.dst_max);
-}
-
-Model::Model(DecoderWeights weights, DType dtype) : dtype(dtype) {
-  check_weights(weights, dtype);
-  head = site_of({std::move(weights.head)}, dtype);
-  hidden = weights.final_norm.size;
-  vocabulary = head.front().outputs();
-  attention_scale =
-      weights.attention_scale.value_or(ops::default_attention_scale(weights.head_size));
-  widest_input = std::max(hidden, weights.heads * weights.head_size);
-  for (DecoderBlock& from : weights.blocks) {
-    Block& block = blocks.emplace_back(Block{.attention_norm = from.attention_norm,
-                                             .q_norm = from.q_norm,
-                                             .k_norm = from.k_norm,
-                                             .mlp_norm = from.mlp_norm,
-                                             .window = from.window.value_or(weights.context),
-                                             .qkv = site_of(std::move(from.qkv), dtype),
-                                             .out = site_of({std::move(from.out)}, dtype),
-                                             .gate_up = site_of(std::move(from.gate_up), dtype),
-                                             .down = site_of({std::move(from.down)}, dtype),
-                                             .router = from.router.value_or(Router{})});
-    // A router's choice turns on small differences, so its input is never rounded.
-    if (from.router)
-      block.router_logits = site_of({{.weights = {from.router->weight}}}, DType::f32);
-    const int64_t inner = block.down.front().inputs();
+  for (const DecoderBlock& from : std::exchange(constants.blocks, {})) {
+    const Block& block = blocks.emplace_back(block_of(*this, from));
     most_experts = std::max(most_experts, block.router.weight.rows);
     most_chosen = std::max(most_chosen, block.router.chosen);
-    most_inner = std::max(most_inner, block.router.chosen * inner);
-    widest_input = std::max(widest_input, inner);
+    most_inner = std::max(most_inner, block.router.chosen * block.inner.cols);
+    widest_input = std::max(widest_input, block.inner.cols);
   }
-  weights.blocks.clear();
-  constants = std::move(weights);
+  head = site_of({&constants.head, 1}, {vocabulary}, rank, options.dtype, constants.final_norm);
+  link_sites(*this);
 }
 
 }  // namespace slantile::model

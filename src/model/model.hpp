@@ -1,67 +1,62 @@
 // A decoder's weights, checked and put in the form that the operators take.
+//
+// On several ranks, each has some output columns of every layer, and the ranks gather those. No sum
+// crosses ranks, so their number cannot show in a result.
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
-#include "slantile/decoder.hpp"
+#include "model/linear.hpp"
 
 namespace slantile::model {
 
-/// A LinearLayer, as the GEMM takes it.
-class Linear {
- public:
-  Linear(LinearLayer layer, DType dtype);
-  Linear(Linear&&) = default;
-  Linear& operator=(Linear&&) = delete;
-  ~Linear() = default;
+inline constexpr size_t kMostLayers = 3;
 
-  [[nodiscard]] bool is_quantized() const { return !layer_.quantized.empty(); }
-  [[nodiscard]] int64_t inputs() const;
-  [[nodiscard]] int64_t outputs() const;
-  /// The type in which a layer with float weights takes its input.
-  [[nodiscard]] DType input_type() const { return input_type_; }
-  /// Whether one prepared input serves both layers.
-  [[nodiscard]] bool shares_input_with(const Linear& other) const;
+/// How the ranks share some columns: in order, and in whole units but for the last.
+struct Shares {
+  [[nodiscard]] Range of(int64_t rank) const;
 
-  /// [inputs, outputs] for each expert.
-  [[nodiscard]] const ConstBatch& floats() const { return floats_; }
-  [[nodiscard]] std::span<const PackedQuantizedView> quantized() const { return layer_.quantized; }
-  [[nodiscard]] const InputTransform& transform() const { return layer_.transform; }
-  [[nodiscard]] const std::optional<ConstVector>& bias() const { return layer_.bias; }
-
- private:
-  LinearLayer layer_;
-  ConstBatch floats_;  ///< refers to the heap memory of `layer_.weights`, which a move keeps
-  DType input_type_;
+  int64_t cols = 0;
+  int64_t unit = 1;
+  int64_t ranks = 1;
 };
 
-/// Layers that take one input, and write their outputs side by side.
-using Site = std::vector<Linear>;
+/// Layers that take one input.
+struct Site {
+  std::vector<Linear> layers;
+  std::optional<ConstVector> norm;  ///< the weights of an RMS norm, if that makes the input
+  /// The next site's small arrays. A step's weights push them out of the cache before their use.
+  std::vector<Bytes> upcoming;
+};
 
 struct Block {
-  ConstVector attention_norm;
   std::optional<ConstVector> q_norm;
   std::optional<ConstVector> k_norm;
-  ConstVector mlp_norm;
   int64_t window;
+  Shares inner;
+  Router router;
   Site qkv;
   Site out;
+  Site router_logits;  ///< has no layers in a dense block
   Site gate_up;
   Site down;
-  Site router_logits;  ///< empty for a dense MLP
-  Router router;
 };
 
 struct Model {
   /// Throws if the weights do not make a model.
-  Model(DecoderWeights weights, DType dtype);
+  Model(DecoderWeights weights, const DecoderOptions& options);
 
   DecoderWeights constants;  ///< all but the blocks and the head
-  DType dtype;
-  int64_t hidden;
-  int64_t vocabulary;
+  DecoderOptions options;
+  int64_t rank;
+  uint64_t fingerprint = 0;  ///< only on several ranks
   float attention_scale;
+  Shares hidden;
+  Shares attended;  ///< the queries of a key's head stay together
+  Shares vocabulary;
+  int64_t heads;  ///< on this rank, as `kv_heads` are
+  int64_t kv_heads;
   std::vector<Block> blocks;
   Site head;
 

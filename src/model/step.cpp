@@ -9,16 +9,14 @@
 namespace slantile::model {
 namespace {
 
+/// Ranks gather the logits of this many tokens at a time, which bounds their buffer.
+constexpr int64_t kGatheredLogitRows = 64;
+
 /// Each row has at least a vector of room after it, and rows spread over the cache sets.
 Matrix take_matrix(cpu::Carver& memory, int64_t rows, int64_t cols, DType dtype = DType::f32) {
   const int64_t stride = cpu::padded_stride(cols + kBlockWidth);
   return Matrix::row_major(memory.take<std::byte>(rows * stride * size_of(dtype)), dtype, rows,
                            cols, stride);
-}
-
-/// `count` heads of one token, from head `first` on, as the rows of a matrix.
-Matrix heads_of(const Matrix& tokens, int64_t token, int64_t first, int64_t count, int64_t size) {
-  return Matrix::row_major(tokens.at(token, first * size), tokens.dtype, count, size);
 }
 
 /// One row, as that many.
@@ -28,33 +26,41 @@ ConstMatrix repeated(const ConstMatrix& matrix, int64_t row, int64_t times) {
 
 }  // namespace
 
-Step::Step(const cpu::Context& context, const Model& model, int64_t most_tokens,
-           cpu::Carver& memory)
+Step::Step(const cpu::Context& context, const Model& model, dist::Call* call, int64_t most_tokens,
+           StepMemory& memory)
     : context_(context),
       rowwise_(*context.isa.rowwise),
       model_(model),
       constants_(model.constants),
-      sites_(context, model, most_tokens * model.most_chosen,
-             most_tokens *
-                 std::max({model.widest_input, model.most_inner, model.most_chosen * model.hidden}),
-             memory),
-      routing_(model, most_tokens, memory),
-      embedding_(context.isa, model, memory),
-      pieces_(memory.take<Piece>(most_tokens)),
-      piece_of_(memory.take<const Piece*>(most_tokens)),
-      hidden_(take_matrix(memory, most_tokens, model.hidden)),
-      update_(take_matrix(memory, most_tokens, model.hidden)),
-      cos_(take_matrix(memory, most_tokens, std::ssize(constants_.rope.frequencies))),
-      sin_(take_matrix(memory, most_tokens, cos_.cols)),
-      qkv_(take_matrix(memory, most_tokens,
-                       (constants_.heads + 2 * constants_.kv_heads) * constants_.head_size)),
-      queries_(
-          take_matrix(memory, most_tokens, constants_.heads * constants_.head_size, model.dtype)),
-      attended_(take_matrix(memory, most_tokens, queries_.cols)),
-      expert_results_(take_matrix(
-          memory, model.most_experts > 0 ? most_tokens * model.most_chosen : 0, model.hidden)),
-      gate_up_(memory.take<float>(most_tokens *
-                                  (2 * model.most_inner + model.most_chosen * 2 * kBlockWidth))) {}
+      call_(call),
+      sites_(context, model, most_tokens, memory.own),
+      routing_(model, most_tokens, memory.own),
+      embedding_(context.isa, model, memory.own),
+      chunk_(memory.own.take<Piece>(most_tokens), 0),
+      piece_of_(memory.own.take<const Piece*>(most_tokens)),
+      hidden_(take_matrix(memory.own, most_tokens, model.hidden.cols)),
+      cos_(take_matrix(memory.own, most_tokens, std::ssize(constants_.rope.frequencies))),
+      sin_(take_matrix(memory.own, most_tokens, cos_.cols)),
+      qkv_(take_matrix(memory.own, most_tokens,
+                       (model.heads + 2 * model.kv_heads) * constants_.head_size)),
+      queries_(take_matrix(memory.own, most_tokens, model.heads * constants_.head_size,
+                           model.options.dtype)),
+      expert_results_(take_matrix(memory.own,
+                                  model.most_experts > 0 ? most_tokens * model.most_chosen : 0,
+                                  model.hidden.of(model.rank).size())),
+      attended_(Sharded::take(memory.shared, most_tokens, most_tokens * model.attended.cols)),
+      update_(Sharded::take(memory.shared, most_tokens, most_tokens * model.hidden.cols)),
+      gated_(Sharded::take(memory.shared, most_tokens * model.most_chosen,
+                           most_tokens * model.most_inner)),
+      logits_(Sharded::take(
+          memory.shared, 0,
+          call != nullptr ? smaller(most_tokens, kGatheredLogitRows) * model.vocabulary.cols : 0)) {
+}
+
+void Step::add(const Piece& piece) {
+  chunk_ = {chunk_.data(), chunk_.size() + 1};
+  chunk_.back() = piece;
+}
 
 /// Also numbers the rows, and makes each token's RoPE tables.
 void Step::embed() {
@@ -75,58 +81,72 @@ void Step::embed() {
   }
 }
 
-void Step::run_normed(const Site& site, const ConstVector& norm, const Matrix& out,
+void Step::run_normed(const Site& site, Range rows, const SiteOutput& output,
                       const ExpertRows* experts) const {
-  const auto write = [&](Range rows, const Matrix& to) {
-    rowwise_.rms_norm(rows_of(hidden_, rows), to, {.weight = &norm, .eps = constants_.eps});
+  const cpu::NormArgs norm{.weight = site.norm ? &*site.norm : nullptr, .eps = constants_.eps};
+  const auto write = [&](Range some, const Matrix& to) {
+    rowwise_.rms_norm(rows_of(rows_of(hidden_, rows), some), to, norm);
   };
-  sites_.run(site, {rows_, write}, out, false, experts);
+  sites_.run(site, {rows.size(), write}, output, experts);
 }
 
-void Step::add_to_hidden(Range rows) const {
-  const Matrix hidden = rows_of(hidden_, rows);
-  context_.isa.kernels->epilogue({.acc = update_.at(rows.begin, 0),
-                                  .acc_stride = update_.row_stride / update_.col_stride,
-                                  .out = hidden,
-                                  .alpha = constants_.residual_multiplier,
-                                  .addend = hidden,
-                                  .beta = 1});
+void Step::run_on(const Site& site, const Sharded& input, const SiteOutput& output,
+                  const ExpertRows* experts) const {
+  const auto write = [&](Range rows, const Matrix& to) { input.copy(context_.isa, rows, to); };
+  sites_.run(site, {input.rows(), write}, output, experts);
 }
 
-void Step::add_output(const Site& site, const SiteInput& input) const {
-  const Range all{0, rows_};
-  if (constants_.residual_multiplier == 1)
-    return sites_.run(site, input, rows_of(hidden_, all), true);
-  sites_.run(site, input, rows_of(update_, all));
-  for_each_band(context_, rows_, model_.hidden, [&](Range band) { add_to_hidden(band); });
+void Step::start_gather(const Sharded& matrix) {
+  if (call_ != nullptr) ticket_ = matrix.start_gather(*call_);
 }
 
-/// Turns the queries and the keys, and puts the keys and the values in the cache. Attention reads
-/// them from there, so a prompt sees what decoding will see.
-void Step::store_keys(int64_t index, Range tokens) const {
+void Step::settle() {
+  if (call_ != nullptr) call_->wait(ticket_);
+  if (!std::exchange(has_update_, false)) return;
+  const auto add = [&](const ConstMatrix& part, const Matrix& hidden) {
+    context_.isa.kernels->epilogue({.acc = part.data,
+                                    .acc_stride = part.row_stride / part.col_stride,
+                                    .out = hidden,
+                                    .alpha = constants_.residual_multiplier,
+                                    .addend = hidden,
+                                    .beta = 1});
+  };
+  for_each_band(context_, rows_, hidden_.cols,
+                [&](Range band) { update().for_each_part(band, rows_of(hidden_, band), add); });
+}
+
+void Step::add_output(const Site& site, const Sharded& input) {
+  has_update_ = call_ != nullptr || constants_.residual_multiplier != 1;
+  if (!has_update_) return run_on(site, input, {rows_of(hidden_, {0, rows_}), true});
+  run_on(site, input, {update().part(model_.rank)});
+  start_gather(update());
+}
+
+/// Turns these columns of the queries (layer 0) or the keys (1), and puts the keys and the values
+/// (2) in the cache. Attention reads them from there, so a prompt sees what decoding will see.
+void Step::store_heads(int64_t index, size_t layer, Range tokens, Range cols) const {
   const Block& block = model_.blocks[static_cast<size_t>(index)];
-  const int64_t heads = constants_.heads;
-  const int64_t kv_heads = constants_.kv_heads;
+  const std::optional<ConstVector>& norm = layer == 0 ? block.q_norm : block.k_norm;
   const int64_t size = constants_.head_size;
+  const int64_t heads = cols.size() / size;
+  const auto which = static_cast<int64_t>(layer) - 1;
+  const int64_t start = layer == 0 ? 0 : (model_.heads + which * model_.kv_heads) * size;
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-    const Piece& piece = *piece_of_[token];
-    const auto cached = [&](int64_t which) {
+    const Matrix from =
+        Matrix::row_major(qkv_.at(token, start + cols.begin), DType::f32, heads, size);
+    Matrix to = Matrix::row_major(queries_.at(token, cols.begin), queries_.dtype, heads, size);
+    if (layer > 0) {
+      const Piece& piece = *piece_of_[token];
       const Matrix all = piece.cache->rows_of(index, which);
-      Matrix own = all.block(piece.position + token - piece.row, 0, kv_heads, size);
-      own.row_stride *= all.rows;
-      return own;
-    };
-    const auto turn = [&](const Matrix& from, const std::optional<ConstVector>& norm,
-                          const Matrix& to) {
-      if (norm) rowwise_.rms_norm(from, from, {.weight = &*norm, .eps = constants_.eps});
-      rowwise_.rope(from, repeated(cos_, token, from.rows), repeated(sin_, token, from.rows), to,
-                    false);
-    };
-    turn(heads_of(qkv_, token, 0, heads, size), block.q_norm,
-         heads_of(queries_, token, 0, heads, size));
-    turn(heads_of(qkv_, token, heads, kv_heads, size), block.k_norm, cached(0));
-    rowwise_.activate(Activation::none, heads_of(qkv_, token, heads + kv_heads, kv_heads, size),
-                      nullptr, cached(1));
+      to.data = all.at(cols.begin / size * all.rows + piece.position + token - piece.row, 0);
+      to.row_stride *= all.rows;
+    }
+    if (layer == 2) {
+      rowwise_.activate(Activation::none, from, nullptr, to);
+      continue;
+    }
+    if (norm) rowwise_.rms_norm(from, from, {.weight = &*norm, .eps = constants_.eps});
+    rowwise_.rope(from, repeated(cos_, token, heads), repeated(sin_, token, heads), to, false);
   }
 }
 
@@ -137,20 +157,23 @@ void Step::attend(int64_t index, bool only_for_logits) const {
     return only_for_logits ? piece.logit_rows : std::ssize(piece.tokens);
   };
   cpu::AttentionProblem problem{.sequences = std::ssize(chunk_),
-                                .q_heads = constants_.heads,
-                                .kv_heads = constants_.kv_heads,
+                                .q_heads = model_.heads,
+                                .kv_heads = model_.kv_heads,
                                 .qk_size = size,
                                 .v_size = size,
-                                .q_type = model_.dtype,
-                                .kv_type = model_.dtype,
+                                .q_type = model_.options.dtype,
+                                .kv_type = model_.options.dtype,
                                 .causal = true,
                                 .window = model_.blocks[static_cast<size_t>(index)].window,
                                 .scale = model_.attention_scale};
+  int64_t rows = 0;
   for (const Piece& piece : chunk_) {
+    rows += queries_of(piece);
     problem.most_queries = std::max(problem.most_queries, queries_of(piece));
     problem.most_keys = std::max(problem.most_keys, piece.position + std::ssize(piece.tokens));
   }
-  if (problem.most_queries == 0) return;
+  const Matrix out = attended(rows).part(model_.rank);
+  if (out.empty()) return;
   cpu::attention(context_, problem, [&](int64_t sequence) {
     const Piece& piece = chunk_[static_cast<size_t>(sequence)];
     const int64_t tokens = std::ssize(piece.tokens);
@@ -164,8 +187,8 @@ void Step::attend(int64_t index, bool only_for_logits) const {
          size * queries_.col_stride},
         cached(0),
         cached(1),
-        {attended_.block(only_for_logits ? piece.logit_row : piece.row, 0, queries, size),
-         size * attended_.col_stride}};
+        {out.block(only_for_logits ? piece.logit_row : piece.row, 0, queries, size),
+         size * out.col_stride}};
   });
 }
 
@@ -180,68 +203,89 @@ void Step::keep_only_logit_rows() {
   }
 }
 
-void Step::run_mlp(const Block& block) {
-  const Router& router = block.router;
-  const int64_t inner = block.down.front().inputs();
-  const Matrix gate_up = Matrix::row_major(gate_up_, DType::f32, rows_ * router.chosen, 2 * inner,
-                                           cpu::padded_stride(2 * inner));
-  const auto write_gated = [&](Range rows, const Matrix& to) {
-    const ConstMatrix up = gate_up.block(rows.begin, inner, rows.size(), inner);
-    rowwise_.activate(constants_.activation, gate_up.block(rows.begin, 0, rows.size(), inner), &up,
-                      to);
+void Step::run_attention(int64_t index) {
+  const auto store = [&](size_t layer, Range tokens, Range cols) {
+    store_heads(index, layer, tokens, cols);
   };
-  const SiteInput gated{gate_up.rows, write_gated};
-  if (block.router_logits.empty()) {
-    run_normed(block.gate_up, block.mlp_norm, gate_up);
-    return add_output(block.down, gated);
-  }
+  run_normed(model_.blocks[static_cast<size_t>(index)].qkv, {0, rows_},
+             {.values = rows_of(qkv_, {0, rows_}), .finish = store, .unit = constants_.head_size});
+  // After the last block's keys and values, only the logits remain to be computed.
+  const bool is_last = index + 1 == std::ssize(model_.blocks);
+  attend(index, is_last);
+  if (is_last) keep_only_logit_rows();
+  start_gather(attended(rows_));
+}
 
-  run_normed(block.router_logits, block.mlp_norm, routing_.logits(router, rows_));
-  const ExpertRows experts = routing_.route(context_, router, rows_);
-  run_normed(block.gate_up, block.mlp_norm, gate_up, &experts);
-  const ExpertRows in_order{experts.segments};
-  sites_.run(block.down, gated, rows_of(expert_results_, {0, gate_up.rows}), false, &in_order);
-  for_each_band(context_, rows_, router.chosen * model_.hidden, [&](Range band) {
+void Step::run_gate_up(const Block& block) {
+  const bool has_experts = !block.router_logits.layers.empty();
+  if (has_experts) {
+    run_normed(block.router_logits, {0, rows_}, {routing_.logits(block.router, rows_)});
+    experts_ = routing_.route(context_, block.router, rows_);
+  }
+  run_normed(block.gate_up, {0, rows_},
+             {.values = gated(block).part(model_.rank), .gate = constants_.activation},
+             has_experts ? &experts_ : nullptr);
+  start_gather(gated(block));
+}
+
+void Step::run_experts_down(const Block& block) {
+  const Sharded input = gated(block);
+  const ExpertRows in_order{experts_.segments};
+  run_on(block.down, input, {rows_of(expert_results_, {0, input.rows()})}, &in_order);
+  const Matrix own = update().part(model_.rank);
+  for_each_band(context_, rows_, block.router.chosen * own.cols, [&](Range band) {
     for (int64_t token = band.begin; token < band.end; ++token) {
-      routing_.mix(context_.isa, router, token, expert_results_,
-                   rows_of(update_, {token, token + 1}));
-    }
-    add_to_hidden(band);
-  });
-}
-
-void Step::write_logits(const Matrix& logits) const {
-  run_normed(model_.head, constants_.final_norm, logits);
-  const float divisor = constants_.logits_divisor;
-  if (divisor == 1) return;
-  for_each_band(context_, logits.rows, logits.cols, [&](Range band) {
-    for (int64_t row = band.begin; row < band.end; ++row) {
-      auto* values = reinterpret_cast<float*>(logits.at(row, 0));
-      std::for_each(values, values + logits.cols, [divisor](float& value) { value /= divisor; });
+      routing_.mix(context_.isa, block.router, token, expert_results_,
+                   rows_of(own, {token, token + 1}));
     }
   });
+  has_update_ = true;
+  start_gather(update());
 }
 
-int64_t Step::run(int64_t count, const Matrix& logits, FunctionRef<void()> before_each_block) {
-  chunk_ = {pieces_, static_cast<size_t>(count)};
-  context_.parallel_for(1, 1, [&](int64_t /*worker*/, int64_t /*index*/) { embed(); });
-  for (int64_t index = 0; index < std::ssize(model_.blocks); ++index) {
-    const Block& block = model_.blocks[static_cast<size_t>(index)];
-    before_each_block();
-    run_normed(block.qkv, block.attention_norm, rows_of(qkv_, {0, rows_}));
-    for_each_band(context_, rows_, qkv_.cols, [&](Range band) { store_keys(index, band); });
-    // After the last block's keys and values, only the logits remain to be computed.
-    const bool is_last = index + 1 == std::ssize(model_.blocks);
-    attend(index, is_last);
-    if (is_last) keep_only_logit_rows();
-    if (rows_ == 0) return 0;
-    const auto write_attended = [&](Range rows, const Matrix& to) {
-      rowwise_.activate(Activation::none, rows_of(attended_, rows), nullptr, to);
-    };
-    add_output(block.out, {rows_, write_attended});
-    run_mlp(block);
+void Step::run_stage(int64_t stage) {
+  if (stage == 0)
+    context_.parallel_for(1, 1, [&](int64_t /*worker*/, int64_t /*index*/) { embed(); });
+  if (rows_ == 0) return;
+  settle();
+  const Block& block = model_.blocks[static_cast<size_t>(stage / kStagesPerBlock)];
+  switch (stage % kStagesPerBlock) {
+    case 0:
+      return run_attention(stage / kStagesPerBlock);
+    case 1:
+      return add_output(block.out, attended(rows_));
+    case 2:
+      return run_gate_up(block);
+    default:
+      return block.router_logits.layers.empty() ? add_output(block.down, gated(block))
+                                                : run_experts_down(block);
   }
-  write_logits(rows_of(logits, {0, rows_}));
+}
+
+void Step::run_head(Range rows, const Matrix& out) const {
+  const float divisor = constants_.logits_divisor;
+  const auto divide = [&](size_t /*layer*/, Range some, Range cols) {
+    for (int64_t row = some.begin; divisor != 1 && row < some.end; ++row) {
+      auto* values = reinterpret_cast<float*>(out.at(row, cols.begin));
+      std::for_each(values, values + cols.size(), [divisor](float& value) { value /= divisor; });
+    }
+  };
+  run_normed(model_.head, rows, {.values = out, .finish = divide});
+}
+
+int64_t Step::finish(const Matrix& logits) {
+  settle();
+  chunk_ = chunk_.first(0);
+  const Range all{0, rows_};
+  if (call_ == nullptr) run_head(all, rows_of(logits, all));
+  for (int64_t row = 0; call_ != nullptr && row < rows_; row += kGatheredLogitRows) {
+    const Range rows = all.piece(row, kGatheredLogitRows);
+    const Sharded some(logits_, rows.size(), model_.vocabulary);
+    run_head(rows, some.part(model_.rank));
+    start_gather(some);
+    settle();
+    some.copy(context_.isa, {0, rows.size()}, rows_of(logits, rows));
+  }
   return rows_;
 }
 

@@ -6,6 +6,7 @@
 #include "model/embedding.hpp"
 #include "model/model.hpp"
 #include "model/routing.hpp"
+#include "model/sharded.hpp"
 #include "model/site.hpp"
 
 namespace slantile::model {
@@ -20,58 +21,92 @@ struct Piece {
   int64_t logit_row = 0;
 };
 
+/// Where a step's arrays lie. Those that ranks exchange must outlive a failed call.
+struct StepMemory {
+  cpu::Carver own;
+  cpu::Carver shared;
+};
+
 /// One pass of a chunk of tokens through the model. The calling thread runs the operators one after
 /// another, each on the context's workers.
+///
+/// A pass is cut into stages. On several ranks, a stage ends by starting to gather its output, and
+/// the next begins by waiting for that. So the stages of two steps can alternate, and one step's
+/// products then hide the other's messages.
 ///
 /// It writes keys and values beyond each cache's size, which must have room for them.
 class Step {
  public:
-  Step(const cpu::Context& context, const Model& model, int64_t most_tokens, cpu::Carver& memory);
+  /// `call` is null on a single rank.
+  Step(const cpu::Context& context, const Model& model, dist::Call* call, int64_t most_tokens,
+       StepMemory& memory);
 
-  /// Room for the pieces of a chunk, which are at most its tokens.
-  [[nodiscard]] Piece* pieces() const { return pieces_; }
+  /// Adds to the next chunk, which may have up to `most_tokens`.
+  void add(const Piece& piece);
 
-  /// Runs the first `count` pieces, and writes the first rows of `logits`. Returns how many.
-  int64_t run(int64_t count, const Matrix& logits, FunctionRef<void()> before_each_block);
+  static int64_t stages(const Model& model) { return kStagesPerBlock * std::ssize(model.blocks); }
+  void run_stage(int64_t stage);
+
+  /// Ends the pass, and writes the first rows of `logits`. Returns how many.
+  int64_t finish(const Matrix& logits);
 
  private:
+  static constexpr int64_t kStagesPerBlock = 4;
+
   void embed();
-  void store_keys(int64_t index, Range tokens) const;
+  void store_heads(int64_t index, size_t layer, Range tokens, Range cols) const;
   void attend(int64_t index, bool only_for_logits) const;
   void keep_only_logit_rows();
-  void run_mlp(const Block& block);
-  void write_logits(const Matrix& logits) const;
 
-  /// Runs a site on the RMS norm of the hidden states.
-  void run_normed(const Site& site, const ConstVector& norm, const Matrix& out,
+  void run_attention(int64_t index);
+  void run_gate_up(const Block& block);
+  void run_experts_down(const Block& block);
+  void run_head(Range rows, const Matrix& out) const;
+
+  [[nodiscard]] Sharded attended(int64_t rows) const { return {attended_, rows, model_.attended}; }
+  [[nodiscard]] Sharded update() const { return {update_, rows_, model_.hidden}; }
+  [[nodiscard]] Sharded gated(const Block& block) const {
+    return {gated_, rows_ * block.router.chosen, block.inner};
+  }
+
+  /// Runs a site on its RMS norm of these rows of the hidden states.
+  void run_normed(const Site& site, Range rows, const SiteOutput& output,
                   const ExpertRows* experts = nullptr) const;
-  /// Runs a dense site, and adds its output to the hidden states.
-  void add_output(const Site& site, const SiteInput& input) const;
-  void add_to_hidden(Range rows) const;
+  void run_on(const Site& site, const Sharded& input, const SiteOutput& output,
+              const ExpertRows* experts = nullptr) const;
+  /// Runs a dense site whose output joins the hidden states, now or at the next `settle`.
+  void add_output(const Site& site, const Sharded& input);
+  void start_gather(const Sharded& matrix);
+  /// Waits for the last gather, and adds the update to the hidden states if there is one.
+  void settle();
 
   const cpu::Context& context_;
   const cpu::RowwiseKernels& rowwise_;
   const Model& model_;
   const DecoderWeights& constants_;
+  dist::Call* call_;
   SiteRunner sites_;
   Routing routing_;
   Embedding embedding_;
-  Piece* pieces_;
+  std::span<Piece> chunk_;
   const Piece** piece_of_;  ///< for each token
 
   // These have a row for each token that a chunk may have.
   Matrix hidden_;
-  Matrix update_;  ///< what is to be added to `hidden_`
   Matrix cos_;
   Matrix sin_;
   Matrix qkv_;
   Matrix queries_;
-  Matrix attended_;
   Matrix expert_results_;  ///< with a row for each choice of each token
-  float* gate_up_;
+  std::byte* attended_;
+  std::byte* update_;
+  std::byte* gated_;
+  std::byte* logits_;  ///< only on several ranks
 
-  std::span<Piece> chunk_;
   int64_t rows_ = 0;  ///< that are in use
+  ExpertRows experts_;
+  int64_t ticket_ = 0;
+  bool has_update_ = false;
 };
 
 }  // namespace slantile::model

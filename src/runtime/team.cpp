@@ -59,6 +59,12 @@ class alignas(kCacheLine) Team::Worker {
     post(State::offered);
   }
 
+  void suggest(const Streams& streams, int32_t bytes) {
+    for (size_t i = 0; i < streams.size(); ++i)
+      streams_[i].store(reinterpret_cast<uintptr_t>(streams[i]), std::memory_order_relaxed);
+    suggested_bytes_.store(bytes, std::memory_order_release);
+  }
+
   /// Does the offered part on the calling thread, unless the worker has started it.
   void take_back() {
     if (state_.load(std::memory_order_relaxed) == State::offered &&
@@ -81,8 +87,25 @@ class alignas(kCacheLine) Team::Worker {
     if (state_.exchange(state) == State::asleep) state_.notify_one();
   }
 
+  [[nodiscard]] bool is_idle() const {
+    return state_.load(std::memory_order_relaxed) == State::idle;
+  }
+
+  void prefetch_while_idle() {
+    const int64_t bytes = suggested_bytes_.exchange(0, std::memory_order_relaxed);
+    for (int64_t at = 0; at < bytes && is_idle(); at += kCacheLine) {
+      for (const std::atomic<uintptr_t>& stream : streams_) {
+        const uintptr_t line = stream.load(std::memory_order_relaxed) + static_cast<uintptr_t>(at);
+        __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);  // NOLINT(performance-*)
+      }
+    }
+  }
+
   void serve() {
-    const auto has_news = [&] { return state_.load(std::memory_order_relaxed) != State::idle; };
+    const auto has_news = [&] {
+      if (suggested_bytes_.load(std::memory_order_acquire) != 0) prefetch_while_idle();
+      return !is_idle();
+    };
     while (state_.load(std::memory_order_acquire) != State::dismissed) {
       if (!spin_until(std::chrono::milliseconds(1), has_news)) {
         if (change(State::idle, State::asleep)) state_.wait(State::asleep);
@@ -94,6 +117,8 @@ class alignas(kCacheLine) Team::Worker {
   }
 
   std::atomic<State> state_{State::idle};
+  std::atomic<int32_t> suggested_bytes_{0};
+  std::array<std::atomic<uintptr_t>, Streams{}.size()> streams_{};
   const Work* work_ = nullptr;
   int64_t number_;
   std::thread thread_;
@@ -115,6 +140,10 @@ void Team::reserve(int64_t threads) {
   while (std::ssize(workers_) < threads - 1) {
     workers_.push_back(std::make_unique<Worker>(std::ssize(workers_) + 1));
   }
+}
+
+void Team::suggest(int64_t worker, const Streams& streams, int32_t bytes) {
+  workers_[static_cast<size_t>(worker - 1)]->suggest(streams, bytes);
 }
 
 void Team::run(int64_t workers, Work work) {

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <vector>
@@ -31,6 +32,13 @@ class Team {
 
   /// Calls `work(worker)` once for each worker below `workers`, which are at most those reserved.
   void run(int64_t workers, Work work);
+
+  /// Addresses at which work is soon to start reading, side by side. They need not be valid.
+  using Streams = std::array<const void*, 2>;
+
+  /// Until its next work, `worker` prefetches up to `bytes` of each stream. So memory is not idle
+  /// while the caller works alone.
+  void suggest(int64_t worker, const Streams& streams, int32_t bytes);
 
  private:
   class Worker;

@@ -41,7 +41,7 @@ class Tail {
     Tile half = tile;
     if (tile.rows.size() > tile.cols.size() && tile.rows.size() >= 2 * kShortestSide) {
       half.rows.end = tile.rows.begin += round_up(tile.rows.size() / 2, row_unit_);
-    } else if (tile.cols.size() >= 2 * kShortestSide) {
+    } else if (tile.cols.size() >= 2 * std::max(kShortestSide, col_unit_)) {
       half.cols.end = tile.cols.begin += round_up(tile.cols.size() / 2, col_unit_);
     } else {
       tile.rows.begin = tile.rows.end;

@@ -96,7 +96,7 @@ TEST(CDecoder, GivesTheOperatorsBits) {
     const Values expected = model.reference_logits(tokens);
     slantile_decoder* decoder = nullptr;
     ASSERT_EQ(slantile_decoder_create(&std::make_unique<CWeights>(model.weights)->weights,
-                                      to_c(model.dtype), &decoder),
+                                      to_c(model.dtype), nullptr, 0, &decoder),
               SLANTILE_OK)
         << slantile_last_error();
     slantile_cache* cache = nullptr;
@@ -127,8 +127,9 @@ TEST(CDecoder, NullsAndZerosAreRefused) {
   const slantile_decoder_weights zeros{};
   slantile_decoder* decoder = nullptr;
   slantile_cache* cache = nullptr;
-  EXPECT_EQ(slantile_decoder_create(nullptr, SLANTILE_F32, &decoder), SLANTILE_BAD_VALUE);
-  EXPECT_EQ(slantile_decoder_create(&zeros, SLANTILE_F32, &decoder), SLANTILE_BAD_TYPE);
+  EXPECT_EQ(slantile_decoder_create(nullptr, SLANTILE_F32, nullptr, 0, &decoder),
+            SLANTILE_BAD_VALUE);
+  EXPECT_EQ(slantile_decoder_create(&zeros, SLANTILE_F32, nullptr, 0, &decoder), SLANTILE_BAD_TYPE);
   EXPECT_EQ(slantile_cache_create(nullptr, &cache), SLANTILE_BAD_VALUE);
   EXPECT_EQ(slantile_decoder_forward(nullptr, nullptr, 1, {}, nullptr, nullptr),
             SLANTILE_BAD_VALUE);

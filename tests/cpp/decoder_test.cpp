@@ -7,6 +7,7 @@
 #include "rig/process.hpp"
 #include "rig/rig.hpp"
 #include "rig/tiny_model.hpp"
+#include "rig/world.hpp"
 
 namespace slantile::rig {
 namespace {
@@ -17,7 +18,7 @@ using Tokens = std::vector<int64_t>;
 /// Feeds some sequences in random chunks and batches, and compares every row of logits.
 void expect_any_feeding(Random& random, int64_t most_tokens) {
   const TinyModel model(random);
-  const Decoder decoder(model.weights, model.dtype);
+  const Decoder decoder(model.weights, {model.dtype});
   std::vector<Tokens> sequences;
   std::vector<Values> expected;
   for (int64_t count = random.between(1, 4); count > 0; --count) {
@@ -61,6 +62,57 @@ TEST(Decoder, BatchesOfSeveralChunks) {
   for_seeds(3, [](Random& random) { expect_any_feeding(random, 1100); });
 }
 
+TEST(DecoderOnRanks, AnyNumberGivesTheOperatorsBits) {
+  for_seeds(25, [](Random& random) {
+    const TinyModel model(random);
+    // The longer prompts run as two steps at once.
+    const Tokens tokens = model.random_tokens(random.one_in(5) ? 450 : random.between(2, 30));
+    const Tokens other = model.random_tokens(3);
+    const Values expected = model.reference_logits(tokens);
+    const int64_t prompt = std::ssize(tokens) - 1;
+    const int64_t rows = random.between(0, prompt);
+    const World world{random.pick({2, 3, 4, 7}),
+                      random.pick({dist::Progress::own, dist::Progress::polled})};
+    world.run([&](dist::Group& group, size_t /*rank*/) {
+      const Decoder decoder(model.weights, {model.dtype, &group});
+      KvCache cache = decoder.new_cache();
+      KvCache beside = decoder.new_cache();
+      EXPECT_TRUE(same_bits(
+          forward(decoder, {{&beside, other, 0}, {&cache, std::span(tokens).first(prompt), rows}}),
+          expected.block(prompt - rows, 0, rows, expected.cols)));
+      KvCache copy = cache;
+      EXPECT_TRUE(same_bits(forward(decoder, {{&copy, std::span(tokens).last(1)}}),
+                            expected.block(prompt, 0, 1, expected.cols)));
+    });
+  });
+}
+
+TEST(DecoderOnRanks, RanksThatDisagreeAllFailAndCanGoOn) {
+  Random random(5);
+  const TinyModel model(random);
+  const Values expected = model.reference_logits({1, 2}).block(1, 0, 1, TinyModel::kVocabulary);
+  World{3}.run([&](dist::Group& group, size_t rank) {
+    const bool is_odd = rank == 1;
+    DecoderWeights changed = model.weights;
+    if (is_odd) changed.blocks[0].mlp_norm = changed.final_norm;
+    const Decoder other(changed, {model.dtype, &group});
+    const Decoder decoder(model.weights, {model.dtype, &group});
+    KvCache others = other.new_cache();
+    std::array caches{decoder.new_cache(), decoder.new_cache()};
+    forward(decoder, {{&caches.at(0), Tokens{1}}, {&caches.at(1), Tokens{3}}});
+    const auto feed = [&](size_t cache, const Tokens& tokens) {
+      return [&, cache, tokens] { forward(decoder, {{&caches.at(cache), tokens}}); };
+    };
+    EXPECT_TRUE(refuses(Kind::value, {"the model"}, [&] {
+      forward(other, {{&others, Tokens{1}}});
+    }));
+    EXPECT_TRUE(refuses(Kind::value, {"tokens"}, feed(0, {is_odd ? 4 : 2})));
+    EXPECT_TRUE(refuses(Kind::value, {"tokens"}, feed(is_odd ? 1 : 0, {2})));
+    EXPECT_TRUE(refuses(Kind::value, {"rank 1", "vocabulary"}, feed(0, {is_odd ? -1 : 2})));
+    EXPECT_TRUE(same_bits(forward(decoder, {{&caches.at(0), Tokens{2}}}), expected));
+  });
+}
+
 TEST(Digests, OfWholeModels) {
   if (cpu_misrounds_f16_ties()) GTEST_SKIP() << "this CPU misrounds f16 ties";
   for_each_isa([] {
@@ -69,7 +121,7 @@ TEST(Digests, OfWholeModels) {
       Random random(seed);
       const TinyModel model(random);
       // AMX has its own bits where weights and activations are both bf16.
-      const Decoder decoder(model.weights, seed % 2 == 0 ? DType::f32 : DType::f16);
+      const Decoder decoder(model.weights, {seed % 2 == 0 ? DType::f32 : DType::f16});
       KvCache cache = decoder.new_cache();
       const Values logits = forward(decoder, {{&cache, model.random_tokens(9), 9}});
       for (const float logit : logits.data)
@@ -83,7 +135,7 @@ class DecoderCalls : public testing::Test {
  protected:
   Random random{7};
   TinyModel model{random};
-  Decoder decoder{model.weights, model.dtype};
+  Decoder decoder{model.weights, {model.dtype}};
   Tokens tokens = model.random_tokens(8);
   KvCache cache = decoder.new_cache();
 

@@ -142,7 +142,7 @@ const slantile_decoder* shared_decoder() {
                                            .context = 100,
                                            .activation = SLANTILE_ACTIVATION_SILU};
     slantile_decoder* made = nullptr;
-    check(slantile_decoder_create(&weights, SLANTILE_F32, &made));
+    check(slantile_decoder_create(&weights, SLANTILE_F32, nullptr, 0, &made));
     return made;
   }();
   return decoder;

@@ -118,8 +118,8 @@ class WeightImporter {
 };
 
 struct PyDecoder {
-  PyDecoder(const nb::dict& weights, nb::handle dtype)
-      : decoder(arrays.model(weights), parse_dtype(dtype, "dtype")) {}
+  PyDecoder(const nb::dict& weights, nb::handle dtype, dist::Group* group, double timeout)
+      : decoder(arrays.model(weights), {parse_dtype(dtype, "dtype"), group, timeout}) {}
 
   WeightImporter arrays;
   Decoder decoder;
@@ -165,7 +165,8 @@ void bind_decoder(nb::module_& module) {
           "copy", [](const KvCache& self) { return new KvCache(self); },
           "A cache of its own with the same tokens.");
   nb::class_<PyDecoder>(module, "Decoder")
-      .def(nb::init<const nb::dict&, nb::handle>(), "weights"_a, "dtype"_a)
+      .def(nb::init<const nb::dict&, nb::handle, dist::Group*, double>(), "weights"_a, "dtype"_a,
+           "group"_a = nb::none(), "timeout"_a = dist::kDefaultTimeout, nb::keep_alive<1, 4>())
       .def("new_cache", [](const PyDecoder& self) { return new KvCache(self.decoder.new_cache()); })
       .def(
           "forward", &forward, "batch"_a,

@@ -1,7 +1,6 @@
 #include "cpu/gemm/gemm.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 
 #include "cpu/dispatch.hpp"
@@ -103,6 +102,9 @@ class Gemm::TileRun {
 
   /// Returns false, with nothing written, if these columns must be computed again.
   bool run_gemv(Range cols) {
+    // The scales are as cold as the weights, and the epilogue would wait for them.
+    for (int64_t col = cols.begin; scales_ && col < cols.end; col += kBlockWidth)
+      __builtin_prefetch(scales_->cols.at(col), 0, 2);
     for (int64_t k = 0; k < all_k_.end; k += pass_depth_) {
       const Range depth = all_k_.piece(k, pass_depth_);
       const BlockOfB b = b_block(depth, cols);
@@ -240,33 +242,12 @@ void Gemm::run_tile(const Tile& tile, std::byte* scratch) const {
 }
 
 void Gemm::run(const Context& context, std::span<Segment> segments) const {
-  const GemmJob job{this, segments};
-  run_together(context, {&job, 1});
-}
-
-void Gemm::run_together(const Context& context, std::span<const GemmJob> jobs) {
-  int64_t workers = 1;
-  int64_t bytes = 0;
-  for (const GemmJob& job : jobs) {
-    workers = std::max(workers, std::min(job.gemm->plan_.threads, context.threads));
-    bytes = std::max(bytes, job.gemm->scratch_bytes());
-  }
-  std::array<std::optional<Tail>, kMostJobs> tails;
-  int64_t turns = 0;
-  for (size_t i = 0; i < jobs.size(); ++i) {
-    const Gemm& gemm = *jobs[i].gemm;
-    // Only the last job's tiles are cut up, since those of the next job fill the gaps of the
-    // others.
-    turns += tails[i]
-                 .emplace(Schedule(jobs[i].segments, gemm.plan_),
-                          i + 1 == jobs.size() ? workers : 1, gemm.operands_.shape().mr, kGemvCols)
-                 .size();
-  }
-  const Scratch scratch = context.arena.take(workers, bytes);
-  context.parallel_for(turns, workers, [&](int64_t worker, int64_t turn) {
-    size_t i = 0;
-    for (; turn >= tails[i]->size(); ++i) turn -= tails[i]->size();
-    jobs[i].gemm->run_tile(tails[i]->at(turn), scratch.of(worker));
+  const int64_t workers = std::min(plan_.threads, context.threads);
+  const Schedule schedule(segments, plan_);
+  const Scratch scratch = context.arena.take(workers, scratch_bytes());
+  const Tail tail(schedule, workers, operands_.shape().mr, kGemvCols);
+  context.parallel_for(tail.size(), workers, [&](int64_t worker, int64_t turn) {
+    run_tile(tail.at(turn), scratch.of(worker));
   });
 }
 

@@ -77,13 +77,6 @@ struct GemmWorkspace {
   int64_t acc_bytes;
 };
 
-class Gemm;
-
-struct GemmJob {
-  const Gemm* gemm;
-  std::span<Segment> segments;
-};
-
 /// A prepared GEMM. Its arguments have been checked, and the operands must outlive it.
 class Gemm {
  public:
@@ -100,10 +93,6 @@ class Gemm {
   /// Computes every tile of the segments. It throws, if at all, before it writes; a second call
   /// with the same context does not throw.
   void run(const Context& context, std::span<Segment> segments) const;
-
-  /// The same for up to kMostJobs independent GEMMs, whose tiles share one parallel loop.
-  static void run_together(const Context& context, std::span<const GemmJob> jobs);
-  static constexpr size_t kMostJobs = 3;
 
  private:
   class TileRun;

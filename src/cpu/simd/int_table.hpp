@@ -15,8 +15,9 @@ static consteval QuantKernels int_kernels_over() {
     return IntKernels{pack_int_row<V, kX, kW>, pack_int_strip<V, kW>,
                       ukernel_int<V, kGrouped<kW>, kChain>, gemv_int<V, kW, kChain>};
   };
-  return int_table({.mr = V::kIntMr, .nr = kIntNr<V>, .gemv_rows = V::kIntGemvRows}, kernels_for,
-                   count_products<V>);
+  return int_table(
+      {.mr = V::kIntMr, .nr = kIntNr<V>, .gemv_rows = V::kIntGemvRows * V::kIntGemvPasses},
+      kernels_for, count_products<V>);
 }
 
 template <class V>

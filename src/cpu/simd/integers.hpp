@@ -2,7 +2,8 @@
 // is written with the compiler's vector operators; V provides the rest:
 //   Shorts, Halved                  a register of i16, and a byte for each i16
 //   kIntMr, kIntNrVectors           the register tile of the integer microkernel
-//   kIntGemvRows, kIntGemvAcc       the most rows, and accumulators, in the integer gemv
+//   kIntGemvRows, kIntGemvAcc       the most rows, and accumulators, in a pass of the integer gemv
+//   kIntGemvPasses                  the most passes, beyond which the microkernel is faster
 //   kAcc16                          whether `dot` keeps two 16-bit accumulators in each lane
 //   dot(acc, u, s)                 adds the products of u's unsigned bytes and s's signed ones
 //   total(acc)                     the sum in each lane, in 32 bits

@@ -14,6 +14,7 @@ struct NeonInt : Neon {
   static constexpr int kIntMr = 6;
   static constexpr int kIntNrVectors = 4;
   static constexpr int kIntGemvRows = 4;
+  static constexpr int kIntGemvPasses = 1;
   static constexpr int kIntGemvAcc = 16;
 
   SLANTILE_LOCAL int32x4_t raw(Ints v) { return cast<int32x4_t>(v); }

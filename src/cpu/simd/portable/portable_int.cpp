@@ -13,6 +13,7 @@ struct PortableInt : Portable {
   static constexpr int kIntMr = 2;
   static constexpr int kIntNrVectors = 4;
   static constexpr int kIntGemvRows = 1;
+  static constexpr int kIntGemvPasses = 2;
   static constexpr int kIntGemvAcc = 4;
   static constexpr bool kAcc16 = true;
 

@@ -13,6 +13,7 @@ struct Avx2Int : Avx2 {
   static constexpr int kIntMr = 6;
   static constexpr int kIntNrVectors = 2;
   static constexpr int kIntGemvRows = 4;
+  static constexpr int kIntGemvPasses = 2;
   static constexpr int kIntGemvAcc = 8;
   static constexpr bool kAcc16 = true;
 

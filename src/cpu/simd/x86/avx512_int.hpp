@@ -13,6 +13,7 @@ struct Avx512Int : Avx512 {
   static constexpr int kIntMr = 12;
   static constexpr int kIntNrVectors = 2;
   static constexpr int kIntGemvRows = 4;
+  static constexpr int kIntGemvPasses = 4;
   static constexpr int kIntGemvAcc = 8;
   static constexpr bool kAcc16 = true;
 
