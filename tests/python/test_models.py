@@ -10,6 +10,7 @@ import shutil
 import signal
 import stat
 import types
+import weakref
 
 import pytest
 from tiny_models import (
@@ -17,6 +18,7 @@ from tiny_models import (
     TOKENS,
     build,
     contents,
+    decoded,
     distance,
     edit_json,
     logits,
@@ -26,9 +28,9 @@ from tiny_models import (
 )
 
 import slantile as st
-from slantile import _core, models
-from slantile.models import loading, text
-from slantile.torch import FlatQuantLinear
+from slantile import _core, llm, models
+from slantile._architectures import ARCHITECTURES
+from slantile.models import calibration, loading, text
 
 safetensors = pytest.importorskip("safetensors.torch")
 
@@ -57,32 +59,94 @@ def stop_after_first_block(progress):
         raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize(
-    ("kind", "fields", "scheme"),
-    [
-        ("llama", {"attention_bias": True, "mlp_bias": True}, "w4a8"),
-        ("mistral", {"sliding_window": 16}, "w4a4"),
-        ("qwen2", {"tie_word_embeddings": True}, "mxfp4"),
-        ("qwen3", {"head_dim": 16}, "w4a8"),
-    ],
-)
-def test_each_architecture_stays_close_with_every_layer_quantised(kind, fields, scheme, tmp_path):
-    original = build(kind, **fields)
-    source = save(original, tmp_path / "source")
-    assert distance(logits(models.load(source)), logits(original)) < 1e-5
-    model = models.load(quantize(source, tmp_path / "out", scheme=scheme, samples=64))
-    plain = quantize(
-        source, tmp_path / "plain", scheme=scheme, transform="none", rounding="nearest"
-    )
+def typical_distance(result, exact):
+    """The median over tokens, since a rounding may send one token to another expert."""
+    return float(((result - exact).norm(dim=-1) / exact.norm(dim=-1)).median())
 
-    assert type(model) is type(original)
-    assert sum(isinstance(module, FlatQuantLinear) for module in model.modules()) == 14
-    assert all(p.ndim == 1 for p in model.model.layers.parameters())
-    assert model.lm_head.weight.dtype == torch.bfloat16
-    error = distance(logits(model), logits(original))
-    assert error < min(0.2, 0.9 * distance(logits(models.load(plain)), logits(original)))
-    simulated = models.load(tmp_path / "out", simulate=True)
-    assert distance(logits(simulated), logits(model)) < 0.1 * error
+
+FIELDS = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 16},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 16},
+    "granitemoe": {"tie_word_embeddings": True},
+    "qwen3_moe": {"mlp_only_layers": [0]},
+}
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_each_architecture_stays_close_in_each_scheme(kind, tmp_path):
+    original = build(kind, **FIELDS.get(kind, {}))
+    source, exact = save(original, tmp_path / "source"), logits(original)
+    for scheme, most in {"w8a8": 0.03, "w4a8": 0.15, "w4a4": 0.2, "mxfp4": 0.2}.items():
+        output = quantize(source, tmp_path / scheme, scheme=scheme, samples=32)
+        model = models.load(output)
+        assert type(model) is type(original)
+        assert all(p.ndim == 1 or len(p) == 5 for p in model.parameters())  # norms and routers
+        assert typical_distance(logits(model), exact) < most, scheme
+        assert typical_distance(decoded(llm.load(output, "float32")), logits(model)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "scheme"), [("llama", "w4a8"), ("mixtral", "w4a4"), ("qwen2", "mxfp4")]
+)
+def test_calibration_beats_plain_rounding_and_simulation_agrees(kind, scheme, tmp_path):
+    original = build(kind)
+    source = save(original, tmp_path / "source")
+    plain = {"transform": "none", "rounding": "nearest"}
+    fitted, rounded = (
+        logits(models.load(quantize(source, tmp_path / name, scheme=scheme, samples=64, **options)))
+        for name, options in (("fitted", {}), ("plain", plain))
+    )
+    error = typical_distance(fitted, logits(original))
+    assert error < 0.9 * typical_distance(rounded, logits(original))
+    simulated = logits(models.load(tmp_path / "fitted", simulate=True))
+    assert typical_distance(simulated, fitted) < 0.1 * error
+
+
+def test_an_expert_that_calibration_never_reaches_is_as_good_as_the_others(tmp_path):
+    original = build("mixtral", num_hidden_layers=1, num_experts_per_tok=2)
+    # Every token has a large first channel, and the router holds that against expert 0.
+    original.model.embed_tokens.weight[:, 0] = 4
+    block = original.model.layers[0]
+    block.post_attention_layernorm.weight[0] = 1
+    block.mlp.gate.weight[0, 0] = -64
+    routed = []
+    block.mlp.experts.register_forward_pre_hook(lambda _, args: routed.append(args))
+    source = save(original, tmp_path / "source")
+    logits(original, text.sequences(TEXT, source, models.load_tokenizer(source), 8, 32))
+    ((rows, chosen, _),) = routed
+    assert chosen.unique().tolist() == [1, 2, 3, 4]
+
+    quantised = models.load(quantize(source, tmp_path / "out", bits=4)).model.layers[0]
+    scale = quantised.post_attention_layernorm.weight / block.post_attention_layernorm.weight
+    errors = []
+    for expert in range(5):
+        routing = torch.full((len(rows), 1), expert), torch.ones(len(rows), 1)
+        result = quantised.mlp.experts(rows * scale, *routing)
+        errors.append(distance(result, block.mlp.experts(rows, *routing)))
+    assert errors[0] < 1.3 * max(errors[1:]) < 0.2
+
+
+def test_more_bits_give_a_larger_and_closer_model(source, tmp_path):
+    outputs = [quantize(source, tmp_path / str(bits), bits=bits) for bits in (4, 5.5, 7)]
+    sizes = [sum(map(len, tensors_of(output).values())) for output in outputs]
+    errors = [distance(logits(models.load(output)), logits(build())) for output in outputs]
+    assert sizes[0] < sizes[1] < sizes[2]
+    assert errors[0] > errors[1] > errors[2]
+
+
+def test_memory_holds_one_block_at_a_time(tmp_path, monkeypatch):
+    alive, counts, read = weakref.WeakSet(), [], calibration.Block
+
+    def counted(*args):
+        counts.append(len(alive))
+        alive.add(block := read(*args))
+        return block
+
+    monkeypatch.setattr(calibration, "Block", counted)
+    quantize(save(build("granitemoe", num_hidden_layers=4), tmp_path / "source"), tmp_path / "out")
+    assert counts == [0] * 3 * 4  # Each block is read on the way there, back and there again.
 
 
 def test_the_loaded_model_is_the_one_that_calibration_measured(source, finished):
@@ -100,11 +164,11 @@ def test_a_shared_input_is_transformed_once(finished, monkeypatch):
     model, calls, flat_quant = models.load(finished), [], _core.flat_quant
     monkeypatch.setattr(_core, "flat_quant", lambda *a, **k: calls.append(1) or flat_quant(*a, **k))
     shared = logits(model)
-    assert len(calls) == 2 * 4
+    assert len(calls) == 2 * 4 + 1
     for module in model.modules():
         module._forward_pre_hooks.clear()
     assert torch.equal(logits(model), shared)
-    assert len(calls) == 2 * 4 + 2 * 7
+    assert len(calls) == 2 * 4 + 2 * 7 + 2
 
 
 def halve(_, args, *output):
@@ -168,6 +232,22 @@ def test_an_interrupted_run_resumes_to_the_same_bits(source, finished, tmp_path)
     assert list(tmp_path.iterdir()) == [output]
 
 
+@pytest.mark.parametrize("kind", ["llama", "granitemoe"])
+@pytest.mark.parametrize("phase", ["sampling", "measuring", "quantising"])
+def test_a_run_resumes_from_any_phase(kind, phase, tmp_path):
+    source, settings = save(build(kind), tmp_path / "source"), models.Settings(samples=4, length=16)
+
+    def stop(progress):
+        if progress.phase == phase and progress.done > progress.total / 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        models.quantize(source, tmp_path / "out", settings, report=stop)
+    for name in ("out", "fresh"):
+        models.quantize(source, tmp_path / name, settings)
+    assert tensors_of(tmp_path / "out") == tensors_of(tmp_path / "fresh")
+
+
 def test_two_runs_cannot_share_a_folder(source, tmp_path):
     def start_another(_):
         with pytest.raises(ValueError, match="in use by another run"):
@@ -191,12 +271,20 @@ def test_shards_types_and_windows_text_change_nothing(finished, tmp_path):
 
 def test_without_text_the_model_writes_its_own_repeatably(source, tmp_path):
     seen, settings = [], models.Settings(samples=3, length=16, steps=1)
-    with torch.inference_mode():
+    with torch.inference_mode(), torch.autocast("cpu"):
         about = models.quantize(source, tmp_path / "a", settings, report=seen.append)
     models.quantize(source, tmp_path / "b", settings)
     assert about["tokens"] == 48
     assert seen[0].phase == "sampling"
     assert tensors_of(tmp_path / "a") == tensors_of(tmp_path / "b")
+
+
+def test_sampled_tokens_follow_the_models_distribution(source):
+    starts, generator = torch.full((3000, 1), 7), torch.Generator().manual_seed(0)
+    tokens = text.sample(source, starts, 3, generator, lambda _: None)
+    logs = logits(build(), tokens[:, :2]).log_softmax(2)
+    surprise = -logs.gather(2, tokens[:, 1:, None]).mean((0, 2))
+    torch.testing.assert_close(surprise, -(logs.exp() * logs).sum(2).mean(0), atol=0.04, rtol=0)
 
 
 def test_zero_layers_and_tokens_stay_finite(tmp_path):
@@ -322,7 +410,7 @@ def test_a_full_disk_keeps_the_finished_blocks(source, finished, tmp_path, monke
         ("slantile.json", lambda m: m["groups"].pop(), r"no tensor .*down_proj\.weight"),
         ("slantile.json", lambda m: m["files"].update({"../x": {}}), "in its own folder"),
         ("slantile.json", lambda m: m["groups"][0].update(activations="fp8"), "'fp8'"),
-        ("slantile.json", lambda m: m["groups"][0].update(clip_ratio=2), "q_proj: clip_ratio"),
+        ("slantile.json", lambda m: m["groups"][0].update(clip_ratio=2), "lm_head: clip_ratio"),
         (
             "slantile.json",
             lambda m: m["groups"][0]["layers"].extend(m["groups"][1]["layers"]),

@@ -4,10 +4,21 @@ import pytest
 from tiny_models import TOKENS, build, distance, save, torch
 
 import slantile as st
+from slantile._architectures import ARCHITECTURES, DOWN, GATE_UP
+from slantile._formats import FORMATS
 from slantile._model_settings import SCHEMES
-from slantile.models import architecture, gptq, learning, loading, rounding, transform
-from slantile.models.algebra import relative_error
-from slantile.models.block import Block
+from slantile.models import (
+    architecture,
+    gptq,
+    hidden_states,
+    learning,
+    loading,
+    planning,
+    rounding,
+    sensitivity,
+    transform,
+)
+from slantile.models.block import Block, Routing
 
 
 def randn(*shape, seed=0):
@@ -57,12 +68,13 @@ def test_balancing_keeps_the_product_and_beats_a_rotation():
     assert tokens.norm() * weights.norm() < 0.6 * x.norm() * w.norm()
 
 
-@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+@pytest.mark.parametrize("format", ["int4", "int5", "int6", "mxfp4"])
 def test_error_compensation_beats_nearest_rounding(format):
     x = randn(2000, 150) * 0.3 + randn(2000, 20, seed=1) @ randn(20, 150, seed=2) / 4
     w = randn(40, 150, seed=3)
-    plain = st.dequantize(gptq.round_to_nearest(w, format, 0.85))
-    compensated = st.dequantize(gptq.round_with_feedback(w, x.T @ x, format, 0.85))
+    clip = max(0.85, rounding.NORMAL_CLIPS[format])
+    plain = st.dequantize(gptq.round_to_nearest(w, format, clip))
+    compensated = st.dequantize(gptq.round_with_feedback(w, x.T @ x, format, clip))
     assert (x @ (compensated - w).T).norm() < 0.5 * (x @ (plain - w).T).norm()
 
 
@@ -71,36 +83,95 @@ def first_block(model, folder):
     skeleton = architecture.skeleton(folder)
     states = model(TOKENS, output_hidden_states=True).hidden_states
     inputs, outputs = (state.flatten(0, 1) for state in states[:2])
-    return Block(skeleton, source, 0, TOKENS.shape[1], inputs), inputs, outputs, skeleton
+    return Block(skeleton, source, 0, TOKENS.shape[1], inputs), inputs, outputs
 
 
-@pytest.mark.parametrize("kind", architecture.MODEL_TYPES)
-def test_a_block_equals_transformers_whatever_scales_it_absorbs(kind, tmp_path):
-    biases = {"attention_bias": True, "mlp_bias": True} if kind == "llama" else {}
-    block, inputs, outputs, _ = first_block(build(kind, **biases), tmp_path)
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        *((kind, {}) for kind in ARCHITECTURES if kind != "llama"),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("qwen3_moe", {"norm_topk_prob": True}),
+    ],
+)
+def test_a_block_equals_transformers_whatever_scales_it_absorbs(kind, fields, tmp_path):
+    block, inputs, outputs = first_block(build(kind, **fields), tmp_path)
     assert distance(block(inputs, block.sites), outputs) < 1e-5
-    for site in range(len(block.sites)):
-        block.absorb(site, randn(100, seed=site).exp()[block.scale_sources(site)])
+    for site, experts in enumerate(block.sites):
+        scales = randn(len(experts), 100, seed=site).exp()[:, block.scale_sources(site)]
+        block.absorb(site, scales if site == DOWN else scales[0])
     assert distance(block(inputs, block.sites), outputs) < 1e-5
 
 
 @pytest.mark.parametrize("scheme", ["w4a4", "mxfp4"])
-def test_learning_improves_on_a_poor_start(scheme, tmp_path, monkeypatch):
-    monkeypatch.setattr(transform, "balanced", lambda x, w, m, n, *_: transform.identity(m, n, x))
-    block, inputs, outputs, skeleton = first_block(build(), tmp_path)
-    formats, sizes = SCHEMES[scheme], architecture.factor_sizes(skeleton)
-
-    def simulated(layers, recipe):
-        clips = recipe.weight_clip[:, None]
-        w = rounding.simulate(recipe.transform.of_weights(layers.weight), formats.weights, clips)
-        tokens = recipe.transform.of_tokens
-        return lambda x: rounding.simulate(tokens(x), formats.activations, recipe.token_clip) @ w.T
+def test_learning_improves_on_a_poor_start(scheme):
+    x, w = randn(400, 35) * randn(35, seed=1).exp(), randn(60, 35, seed=2)
+    formats, start = SCHEMES[scheme], transform.identity(5, 7, x)
 
     def error(steps):
         generator = torch.Generator().manual_seed(0)
-        recipes = learning.learn(
-            block, inputs, outputs, sizes, formats, steps, generator, lambda: 0
-        )
-        return relative_error(block(inputs, list(map(simulated, block.sites, recipes))), outputs)
+        found, clip = learning.learn(x, w, start, torch.arange(35), formats, steps, generator)
+        weights = gptq.round_to_nearest(found.of_weights(w), formats.weights, 0.8)
+        tokens = rounding.simulate(found.of_tokens(x), formats.activations, clip)
+        return distance(tokens @ st.dequantize(weights).T, x @ w.T) ** 2
 
     assert error(40) < 0.8 * error(0)
+
+
+def test_the_heads_gradient_predicts_the_kl_divergence():
+    inputs, table, error = randn(20000, 8), randn(30, 8, seed=1), randn(20000, 8, seed=2) / 50
+    gradient, frequencies = sensitivity.at_head(inputs, table, torch.Generator().manual_seed(0))
+    exact, moved = ((rows @ table.T).double().log_softmax(1) for rows in (inputs, inputs + error))
+    divergence = float((exact.exp() * (exact - moved)).sum())
+    assert float((gradient * error).sum(1).square().sum() / 2) == pytest.approx(divergence, rel=0.1)
+    torch.testing.assert_close(frequencies, exact.exp().mean(0).float())
+
+
+@pytest.mark.parametrize("kind", ["llama", "granitemoe"])
+def test_the_gradient_through_a_block_is_that_of_transformers(kind, tmp_path):
+    model = build(kind)
+    block, inputs, _ = first_block(model, tmp_path)
+    embedded = model.model.embed_tokens(TOKENS).requires_grad_()
+    states = model(inputs_embeds=embedded, output_hidden_states=True).hidden_states
+    gradient = randn(*states[1].shape)
+    (expected,) = torch.autograd.grad(states[1], states[0], gradient)
+    found, _ = sensitivity.through_block(block, inputs, gradient.flatten(0, 1))
+    assert distance(found, expected.flatten(0, 1)) < 1e-4
+
+
+def test_condensed_rows_keep_their_covariance():
+    rows = randn(5000, 12) * randn(12, seed=1).exp() * randn(5000, 1, seed=2).mul(2).exp()
+    few = planning.condensed(rows, 500)
+    assert len(few) == 500
+    assert distance(few.T @ few, rows.T @ rows) < 0.03
+    assert not planning.condensed(rows * 0, 500).any()
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+@pytest.mark.parametrize("bits", [4, 4.9, 5.5, 6.7, 8])
+def test_bits_go_to_the_costliest_layers_within_the_budget(kind, bits, tmp_path):
+    model = loading.open_reader(save(build(kind), tmp_path)).description
+    layers = [layer for block in model.blocks for site in block.sites for layer in site.layers]
+    rows = {layer: layer.outputs * max(1, layer.experts) for layer in layers}
+    costs = {layer.name: float(rows[layer] * layer.inputs) for layer in layers}
+    costs[layers[2].name] *= 1000
+    costs[layers[3].name] /= 1000
+    formats = planning.choose_formats(model, costs, bits)
+    widths = [FORMATS[formats[layer.name]].bits for layer in layers]
+    if bits == 4:
+        assert set(widths) == {4}
+        return
+    used = sum(rows[n] * (n.inputs * width + 32) for n, width in zip(layers, widths, strict=True))
+    assert bits - 0.5 < used / sum(rows[layer] * layer.inputs for layer in layers) <= bits
+    assert widths[2] == 8
+    for block in model.blocks:
+        assert len({formats[layer.name] for layer in block.sites[GATE_UP].layers}) == 1
+
+
+def test_a_rare_expert_borrows_the_tokens_that_nearly_chose_it():
+    logits = torch.tensor([[3.0, 0, -9], [3, 0, 2.9], [0, 1, 5], [0, 3, 2], [0, 3, -5]])
+    routing = Routing(logits, logits.argmax(1, keepdim=True), torch.ones(5, 1))
+    tokens, shares, weights = hidden_states.visitors(routing, 2, 3)
+    assert (tokens.tolist(), shares[:, 0].tolist()) == ([1, 2, 3], [0, 1, 0])
+    assert weights[:, 0].tolist() == [0.5, 1.0, 0.5]
+    assert hidden_states.visitors(routing, 1, 1)[0].tolist() == [3, 4]

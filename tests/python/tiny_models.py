@@ -14,7 +14,7 @@ from slantile import models  # noqa: E402
 
 TEXT = "".join(f"Line {n} says that {n} times {n % 7} is {n * (n % 7)}, café.\n" for n in range(90))
 TOKENS = torch.randint(256, (3, 24), generator=torch.Generator().manual_seed(0))
-SHORT = {"samples": 8, "length": 32, "steps": 2}
+SHORT = {"samples": 8, "length": 32}
 MIXTURES = {
     "granitemoe": {"num_local_experts": 5},
     "mixtral": {"num_local_experts": 5},

@@ -1,4 +1,4 @@
-"""`slantile quantize`: turns a model into a 4-bit checkpoint."""
+"""`slantile quantize`: turns a model into a quantised checkpoint."""
 
 import argparse
 import dataclasses
@@ -17,18 +17,19 @@ if TYPE_CHECKING:
 
 _HELP = {
     "scheme": "w4a8 is 4-bit weights and 8-bit activations; mxfp4 is 4-bit floats for both",
+    "bits": "w4a8's mean bits for a weight: the most sensitive layers get more than 4",
     "transform": "what flattens a layer's input: a learned transform, a random rotation or none",
     "rounding": "how weights are rounded: with error compensation (GPTQ), or to the nearest code",
     "samples": "sequences to calibrate on",
     "length": "tokens in each sequence",
-    "steps": "training steps for each block",
+    "steps": "steps of training for each transform",
     "seed": "the seed of all random choices",
 }
 _SECONDS_BETWEEN_LINES = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model_common.add_model_options(parser, "a Llama, Mistral, Qwen2 or Qwen3 model")
+    model_common.add_model_options(parser, "the model to quantise")
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="DIR", help="a new folder"
     )

@@ -8,30 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from slantile._architectures import (
-    ATTENTION,
-    ATTENTION_LAYERS,
-    MLP,
-    MLP_LAYERS,
-    Model,
-    describe,
-    read_fields,
-)
-from slantile._quant import flat_factors
-
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
-
-# The linear layers of a dense block, by the input that they share.
-SITES = tuple(
-    tuple(f"{module}.{name}" for name in part)
-    for module, names in ((ATTENTION, ATTENTION_LAYERS), (MLP, MLP_LAYERS))
-    for part in (names[:-1], names[-1:])
-)
-QKV, OUT, GATE_UP, DOWN = range(len(SITES))
-
-
-def block_prefix(index: int) -> str:
-    return f"model.layers.{index}."
+from slantile._architectures import Model, describe, read_fields
 
 
 def with_rope_scaling(fields: dict[str, Any]) -> dict[str, Any]:
@@ -90,18 +67,3 @@ def skeleton(folder: Path) -> Any:
         raise ValueError(f"{path} does not describe a model: {error!r}") from None
     check_parameters(model, describe(fields, path))
     return model.eval().requires_grad_(False)
-
-
-def factor_sizes(model: Any) -> list[tuple[int, int]]:
-    """The sizes of each site's Kronecker factors. For the attention's output: heads and width."""
-    config, width = model.config, model.model.layers[0].self_attn.head_dim
-    sizes = {}
-    for name in ("hidden_size", "intermediate_size"):
-        try:
-            sizes[name] = flat_factors(getattr(config, name))
-        except ValueError as error:
-            raise ValueError(f"the model cannot be transformed: its {name[:-4]}{error}") from None
-    heads = (config.num_attention_heads, width)
-    if max(heads) > 256:
-        heads = flat_factors(heads[0] * heads[1])
-    return [sizes["hidden_size"], heads, sizes["hidden_size"], sizes["intermediate_size"]]

@@ -8,32 +8,44 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import slantile as st
 from slantile import _folders
-from slantile._checkpoint import CheckpointReader
+from slantile._architectures import EMBEDDING, FINAL_NORM, HEAD, Site
 from slantile._model_settings import SCHEMES, Settings
-from slantile._quant import Quantized
 from slantile._text import read_text
-from slantile.models import architecture, checkpoint, learning, loading, storage, transform
+from slantile.models import (
+    architecture,
+    checkpoint,
+    loading,
+    planning,
+    sensitivity,
+    storage,
+    transform,
+)
 from slantile.models import text as texts
-from slantile.models.architecture import SITES
-from slantile.models.block import Block, Site
+from slantile.models.block import Block
 from slantile.models.hidden_states import HiddenStates
-from slantile.models.layers import QuantizedLayer
-from slantile.models.learning import Recipe
-from slantile.models.reader import Group, Reader
+from slantile.models.layers import QuantizedExperts, QuantizedLayer
+from slantile.models.planning import SitePlan
+from slantile.models.reader import ExpertGroup, Group
+from slantile.models.tables import Tables, look_up
 from slantile.models.workspace import Workspace, check_destination
 
-_EMBEDDING = "model.embed_tokens.weight"
+# Sensitivity is measured, and the error of each block reported, on about this many tokens.
+_MEASURED_TOKENS, _REPORTED_TOKENS = 4096, 2048
+# Eight-bit weights need only the sizes of the channels, which this many random sequences show.
+_RANDOM_SEQUENCES, _RANDOM_LENGTH = 4, 64
+# Planning a block, on the way back, takes about this share of the time of measuring it.
+_BACKWARD_SHARE = 0.85
 
 
 class Progress(NamedTuple):
-    """`phase` is "sampling" (in tokens), "resuming" or "quantising" (in blocks, with fractions).
+    """`phase` is "sampling" (in tokens), "measuring", "resuming" or "quantising" (in blocks).
 
     `error` comes with each finished block. It is the mean relative error of the block's output.
     """
@@ -44,21 +56,23 @@ class Progress(NamedTuple):
     error: float | None = None
 
 
-def _split(stacked: QuantizedLayer, names: Sequence[str], widths: Sequence[int]) -> Group:
-    whole, group, start = stacked.weight, {}, 0
-    for name, width in zip(names, widths, strict=True):
-        rows = slice(start, start + width)
-        codes, scales = whole.codes[rows].clone(), whole.scales[rows].clone()
-        weight = Quantized(codes, scales, whole.format, (width, whole.shape[1]))
-        bias = None if stacked.bias is None else stacked.bias[rows].clone()
-        group[name] = dataclasses.replace(stacked, weight=weight, bias=bias)
-        start += width
-    return group
+def _group(site: Site, experts: Sequence[Sequence[QuantizedLayer]]) -> Group | ExpertGroup:
+    first = experts[0][0]
+    if not site.layers[0].experts:
+        return {layer.name: found for layer, found in zip(site.layers, experts[0], strict=True)}
+    weights = tuple(layer.weight for (layer,) in experts)
+    shared = (first.p1, first.p2, first.format, first.clip_ratio, first.dst_max)
+    return {site.layers[0].name: QuantizedExperts(weights, *shared)}
 
 
-def _stacked(group: Group, device: torch.device) -> Site:
-    layers = [layer.module(torch.float32).to(device) for layer in group.values()]
-    return lambda rows: torch.cat([layer(rows) for layer in layers], 1)
+def _first_sequences(tokens: Tensor, count: int) -> Tensor:
+    """About `count` tokens in whole sequences, as one row."""
+    return tokens[: max(1, count // tokens.shape[1])].flatten()
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    stored = storage.Tensors(path.parent, [path])
+    return {name: stored.get(name, None, None).clone() for name in stored.files}
 
 
 class _Run:
@@ -76,37 +90,31 @@ class _Run:
             raise ValueError(f"{folder} is quantised already; expected the original model")
         self.source = loading.open_reader(folder)
         self.model = architecture.skeleton(folder)
-        if (kind := self.source.description.model_type) not in architecture.MODEL_TYPES:
-            raise ValueError(f"{folder}: calibration of the architecture {kind!r} is not supported")
-        self.sizes = architecture.factor_sizes(self.model)
+        self.description = described = self.source.description
         self.support_files = _folders.support_files(folder)
         self.tokenizer = storage.load_tokenizer(folder)
-        self.blocks: int = self.model.config.num_hidden_layers
-        self.length = texts.longest_sequence(self.model.config, settings.length)
+        self.blocks = len(described.blocks)
+        self.sizes = [transform.factor_sizes(described, block) for block in described.blocks]
         # Within its window, sliding attention is plain causal attention.
-        self.length = min(
-            self.length, getattr(self.model.config, "sliding_window", 0) or self.length
-        )
+        windows = [block.window for block in described.blocks if block.window]
+        self.length = min([texts.longest_sequence(self.model.config, settings.length), *windows])
 
-        shapes = {n: p.shape for n, p in self.model.named_parameters(remove_duplicate=False)}
-        if loading.head_is_tied(self.model, self.source):
-            del shapes["lm_head.weight"]
-        sizes = {name: self._checked_bytes(name, shape) for name, shape in shapes.items()}
+        shapes = described.parameters()
+        self.is_tied = loading.head_is_tied(self.model, self.source)
+        if self.is_tied:
+            del shapes[f"{HEAD}.weight"]
+        for name, shape in shapes.items():
+            self._check_finite(name, shape)
         self.source.tensors.expect_all_read()
-        self.outer = {n: shape for n, shape in shapes.items() if not n.startswith("model.layers.")}
-        self.least_bytes = sum(
-            sizes[name] if name in self.outer else shape.numel() // 2
-            for name, shape in shapes.items()
-        )
+        self.least_bytes = sum(map(math.prod, shapes.values())) // 2
 
-    def _checked_bytes(self, name: str, shape: torch.Size) -> int:
+    def _check_finite(self, name: str, shape: Sequence[int]) -> None:
         """Reads a tensor now, so that a bad one is not found after hours of work."""
         tensor = self.source.parameter(name, shape)
         if not all(extreme.isfinite() for extreme in tensor.aminmax()):
             raise ValueError(f"{self.folder}: {name} holds NaN or Inf")
-        return tensor.nbytes
 
-    def generator(self, purpose: int) -> torch.Generator:
+    def generator(self, purpose: int | str) -> torch.Generator:
         """Each block has a generator of its own, so that a resumed run draws the same numbers."""
         digest = hashlib.sha256(f"{self.settings.seed} {purpose}".encode()).digest()
         return torch.Generator().manual_seed(int.from_bytes(digest[:4], "little"))
@@ -119,13 +127,17 @@ class _Run:
             )
             raise OSError(errno.ENOSPC, reason, str(space.folder))
 
-    def write_outer(self, space: Workspace) -> dict[str, Any]:
-        """Writes everything outside the blocks, and returns its part of the manifest."""
+    def copy_support_files(self, space: Workspace) -> None:
         for name in self.support_files:
             (space.draft / name).parent.mkdir(exist_ok=True)
             checkpoint.write_bytes(space.draft / name, (self.folder / name).read_bytes())
-        tensors = {name: self.source.parameter(name, shape) for name, shape in self.outer.items()}
-        return checkpoint.write_groups(space.draft / "outer.safetensors", [], tensors)
+
+    def random_tokens(self) -> Tensor:
+        count = min(self.settings.samples, _RANDOM_SEQUENCES)
+        tokens = texts.random(
+            self.tokenizer, self.model.config, count, _RANDOM_LENGTH, self.generator(-1)
+        )
+        return tokens[:, : self.length]
 
     def sampled_tokens(self, space: Workspace) -> Tensor:
         path, count = space.tokens_path, self.settings.samples
@@ -137,86 +149,130 @@ class _Run:
                 done += tokens
                 self.report(Progress("sampling", done, count * self.length))
 
-            whole = loading.load(self.folder, device=self.device)
-            tokens = texts.sample(
-                whole, self.tokenizer, count, self.length, self.generator(-1), on_tokens
-            )
+            starts = texts.random(self.tokenizer, self.model.config, count, 1, self.generator(-1))
+            tokens = texts.sample(self.folder, starts, self.length, self.generator(-2), on_tokens)
             checkpoint.write_tensors(path, {"tokens": tokens})
         stored = storage.Tensors(space.folder, [path])
         return stored.get("tokens", [count, self.length], [torch.int64]).clone()
 
-    def recipes(
-        self, block: Block, index: int, inputs: Tensor, outputs: Tensor, on_step: Callable[[], None]
-    ) -> list[Recipe]:
-        generator, scheme = self.generator(index), SCHEMES[self.settings.scheme]
-        if self.settings.transform == "learned":
-            steps = self.settings.steps
-            return learning.learn(
-                block, inputs, outputs, self.sizes, scheme, steps, generator, on_step
-            )
-        if self.settings.transform == "none":
-            return [Recipe(transform.identity(m, n, inputs), 1.0, 1.0) for m, n in self.sizes]
-        rotations = (transform.random_rotation(m, n, inputs, generator) for m, n in self.sizes)
-        return [learning.untrained(rotation, scheme) for rotation in rotations]
+    def read_block(self, index: int, length: int) -> Block:
+        return Block(self.model, self.source, index, length, torch.empty(0, device=self.device))
 
-    def quantize_block(
-        self, block: Block, index: int, hidden: HiddenStates, path: Path
-    ) -> dict[str, Any]:
-        steps = self.settings.steps if self.settings.transform == "learned" else 0
-        # A site takes about as long to round as this many steps of learning.
-        site_cost, done = 1 + len(hidden.exact) / 3000, 0.0
+    def embedded(self, ids: Tensor) -> Tensor:
+        shape = (self.description.vocabulary, self.description.hidden)
+        rows = self.source.parameter(f"{EMBEDDING}.weight", shape, copy=False)[ids]
+        return rows.to(self.device, torch.float32) * self.description.embedding_multiplier
 
-        def advance(cost: float = 1.0) -> None:
+    def plan_blocks(self, space: Workspace, tokens: Tensor, tables: Tables) -> dict[str, Tensor]:
+        """Measures the whole model, and returns each field of each site's plan by name."""
+        plans: dict[str, Tensor] = {}
+        done = 0.0
+
+        def advance(share: float = 1 - _BACKWARD_SHARE) -> None:
             nonlocal done
-            done += cost / (steps + (len(SITES) + 1) * site_cost)
-            self.report(Progress("quantising", index + done, self.blocks))
+            done = min(done + share, self.blocks)
+            self.report(Progress("measuring", done, self.blocks))
+
+        def gradient(rows: Tensor) -> Tensor:
+            if not rows.isfinite().all():
+                raise ValueError(f"{self.folder} gives NaN or Inf")
+            return tables.gradient(rows)
 
         advance(0.0)
-        states = hidden.exact_states(block)
-        recipes = self.recipes(block, index, hidden.exact, states[-1], advance)
-        scheme, compensate = SCHEMES[self.settings.scheme], self.settings.rounding == "gptq"
-        sites = hidden.quantize(
-            block, states, recipes, scheme, compensate, lambda: advance(site_cost)
+        for index, block, measures in sensitivity.forward_and_back(
+            self.embedded(_first_sequences(tokens, _MEASURED_TOKENS)),
+            lambda index: self.read_block(index, tokens.shape[1]),
+            self.blocks,
+            gradient,
+            space.folder,
+            advance,
+        ):
+            generator = self.generator(index)
+            for site, sizes in enumerate(self.sizes[index]):
+                plan = planning.plan_site(
+                    block, site, measures[site], sizes, self.settings, generator
+                )
+                plans |= {f"{index}.{site}.{k}": v for k, v in plan._asdict().items()}
+            del block, measures
+            advance(_BACKWARD_SHARE)
+        return plans
+
+    def prepare(self, space: Workspace, tokens: Tensor) -> None:
+        """Writes the plans, the two tables, and the hidden states that enter the first block."""
+        tables = Tables(self.source, self.is_tied, self.generator("tables"))
+        checkpoint.write_tensors(space.plans_path, self.plan_blocks(space, tokens, tables))
+        head, table, norm = tables.quantize(self.sizes[0][0], self.settings)
+        note = checkpoint.write_groups(
+            space.tensors_path(0), [{HEAD: head}], {f"{FINAL_NORM}.weight": norm}, table
         )
+        exact = self.embedded(_first_sequences(tokens, _REPORTED_TOKENS))
+        quantised = look_up(table, tokens.flatten()) * self.description.embedding_multiplier
+        space.finish_step(0, note, {"exact": exact, "quantised": quantised})
+
+    def formats(self, plans: Sequence[Sequence[SitePlan]]) -> dict[str, str]:
+        costs = {
+            layer.name: cost
+            for block, sites in zip(self.description.blocks, plans, strict=True)
+            for site, plan in zip(block.sites, sites, strict=True)
+            for layer, cost in zip(site.layers, plan.costs.tolist(), strict=True)
+        }
+        if (scheme := SCHEMES[self.settings.scheme]).mixes:
+            return planning.choose_formats(self.description, costs, self.settings.bits)
+        return dict.fromkeys(costs, scheme.weights)
+
+    def quantize_block(
+        self,
+        block: Block,
+        index: int,
+        hidden: HiddenStates,
+        plans: Sequence[SitePlan],
+        formats: dict[str, str],
+        path: Path,
+    ) -> dict[str, Any]:
+        done = 0.0
+
+        def advance(share: float) -> None:
+            nonlocal done
+            done += share
+            self.report(Progress("quantising", index + 0.9 * done, self.blocks))
+
+        advance(0.0)
+        rounded = hidden.quantize(block, plans, formats, self.settings, advance)
         if not math.isfinite(error := hidden.error()):
             raise ValueError(f"block {index} of {self.folder} gives NaN or Inf")
-        groups = [
-            _split(site, [block.prefix + name for name in names], layers.widths)
-            for site, names, layers in zip(sites, SITES, block.sites, strict=True)
+        groups = list(map(_group, block.layout.sites, rounded))
+        return checkpoint.write_groups(path, groups, block.floats) | {"error": error}
+
+    def quantize_all(self, space: Workspace, tokens: Tensor) -> list[dict[str, Any]]:
+        """Does the steps that are left, and returns the notes of all."""
+        if not (notes := space.finished_steps()):
+            self.prepare(space, tokens)
+            notes = space.finished_steps()
+        elif finished := len(notes) - 1:
+            self.report(Progress("resuming", finished, finished))
+        stored = {k: v.to(self.device) for k, v in _read_tensors(space.plans_path).items()}
+        plans = [
+            [
+                SitePlan(*(stored[f"{index}.{site}.{field}"] for field in SitePlan._fields))
+                for site in range(len(block.sites))
+            ]
+            for index, block in enumerate(self.description.blocks)
         ]
-        vectors = {block.prefix + name: vector for name, vector in block.vectors.items()}
-        return checkpoint.write_groups(path, groups, vectors) | {"error": error}
-
-    def replay_block(self, block: Block, hidden: HiddenStates, stored: Reader) -> None:
-        sites = [_stacked(cast(Group, group), self.device) for group in stored.groups()]
-        vectors = {
-            name: stored.parameter(block.prefix + name, vector.shape).to(self.device)
-            for name, vector in block.vectors.items()
-        }
-        hidden.replay(block, vectors, sites)
-
-    def quantize_blocks(self, space: Workspace, tokens: Tensor) -> list[dict[str, Any]]:
-        rows = self.source.parameter(_EMBEDDING, self.outer[_EMBEDDING])[tokens.flatten()]
-        hidden = HiddenStates(rows.to(self.device, torch.float32), tokens.shape[1])
-        names = [f"block-{index:03}" for index in range(self.blocks)]
-        notes = []
-        for name in names:
-            if (note := space.recall(name)) is None:
-                break
+        formats, length = self.formats(plans), tokens.shape[1]
+        states = _read_tensors(space.states_path(len(notes) - 1))
+        hidden = HiddenStates(
+            states.pop("exact").to(self.device), states.pop("quantised").to(self.device), length
+        )
+        for index in range(len(notes) - 1, self.blocks):
+            path = space.tensors_path(index + 1)
+            note = self.quantize_block(
+                self.read_block(index, length), index, hidden, plans[index], formats, path
+            )
+            space.finish_step(
+                index + 1, note, {"exact": hidden.exact, "quantised": hidden.quantised}
+            )
             notes.append(note)
-        finished = len(notes)
-        for index, name in enumerate(names):
-            block = Block(self.model, self.source, index, tokens.shape[1], hidden.exact)
-            if index < finished:
-                stored = Reader(CheckpointReader(space.draft, notes[index], space.note_path(name)))
-                self.replay_block(block, hidden, stored)
-                self.report(Progress("resuming", index + 1, finished))
-            else:
-                path = space.draft / f"{name}.safetensors"
-                notes.append(self.quantize_block(block, index, hidden, path))
-                checkpoint.write_json(space.note_path(name), notes[-1])
-                self.report(Progress("quantising", index + 1, self.blocks, notes[-1]["error"]))
-            del block
+            self.report(Progress("quantising", index + 1, self.blocks, note["error"]))
         return notes
 
 
@@ -242,8 +298,8 @@ def quantize(
 ) -> dict[str, Any]:
     """Quantises a model into the new folder `output`, and returns the manifest's `about`.
 
-    It calibrates on the file `text`, or else on what the model itself writes. After an
-    interruption, the same call resumes. `force` lets it replace an earlier checkpoint.
+    It calibrates on the file `text`, or else on what the model itself writes (w8a8 needs neither).
+    After an interruption, the same call resumes. `force` lets it replace an earlier checkpoint.
     """
     settings, target = settings or Settings(), loading.choose_device(device)
     check_destination(Path(output), force)
@@ -258,14 +314,15 @@ def quantize(
     job["model"] = _folders.model_digest(run.source.tensors)
 
     space = Workspace(Path(output))
-    with space.held_for(job):
+    with space.held_for(job), torch.autocast(target.type, enabled=False):
         run.check_space(space)
-        outer = run.write_outer(space)
+        run.copy_support_files(space)
         if text is None:
-            tokens = run.sampled_tokens(space)
-        notes = run.quantize_blocks(space, tokens)
+            is_wide = SCHEMES[settings.scheme].weights == "int8"
+            tokens = run.random_tokens() if is_wide else run.sampled_tokens(space)
+        notes = run.quantize_all(space, tokens)
         about = job | _origin(model, run.folder, space.output)
-        about |= {"tokens": tokens.numel(), "errors": [note["error"] for note in notes]}
-        checkpoint.write_manifest(space.draft, [outer, *notes], about, run.support_files)
+        about |= {"tokens": tokens.numel(), "errors": [note["error"] for note in notes[1:]]}
+        checkpoint.write_manifest(space.draft, notes, about, run.support_files)
         space.publish(force)
     return about

@@ -4,17 +4,52 @@ This is GPTQ (arXiv 2210.17323): columns are rounded in turn, and each takes up 
 before it. Everything here is transposed, [H, O], so that a column of the weights is contiguous.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from slantile import _core
+from slantile._model_settings import Settings
 from slantile._quant import Quantized
 from slantile.models import rounding
-from slantile.models.algebra import product
+from slantile.models.algebra import gram, mean_square, product
 
 _COLUMNS_PER_STEP = 64
-# Each row is rounded with each of these times its learned clipping, and keeps the best result.
-_CLIP_FACTORS = {"int4": (0.86, 0.93, 1.0, 1.07, 1.15), "mxfp4": (0.85, 0.925, 1.0, 1.075)}
+# Each row is rounded with each of these times the given clipping, and keeps the best result.
+_CLIP_FACTORS = {
+    "int4": (0.86, 0.93, 1.0, 1.07, 1.15),
+    "int5": (0.92, 1.0, 1.08),
+    "int6": (0.94, 1.03),
+    "mxfp4": (0.85, 0.925, 1.0, 1.075),
+}
 _SWEEPS = 2
+# The Hessian's damping, relative to its mean diagonal, is the first of these plus the second times
+# columns / tokens. Neighbouring tokens are alike, so GPTQ overfits sooner than their count says.
+_LEAST_DAMPING = 0.05
+_DAMPING_WHEN_SQUARE = 3.0
+# No token counts as more than this many times the median's size. An attention sink can be a
+# thousand times larger, and would raise the damping above all that the other tokens add.
+_LARGEST_TOKEN = 3.0
+
+# Some of a site's tokens as the kernels quantise them, and the weight of each in the Hessian.
+Batch = tuple[Quantized, Tensor | float]
+
+
+def _weighted(batch: Batch) -> Tensor:
+    tokens: Tensor = _core.dequantize(batch[0])
+    sizes = mean_square(tokens).sqrt().clamp_(min=1e-20)
+    return tokens.mul_((_LARGEST_TOKEN * sizes.median() / sizes).clamp_(max=1) * batch[1])
+
+
+def hessian(batches: Sequence[Batch], like: Tensor) -> Tensor:
+    """The damped Hessian of a site."""
+    size, count = batches[0][0].shape[1], sum(tokens.shape[0] for tokens, _ in batches)
+    total = gram(map(_weighted, batches), size, like)
+    share = _LEAST_DAMPING + _DAMPING_WHEN_SQUARE * size / count
+    damping = (total.diagonal().mean() * share).clamp(min=1e-30)
+    total.diagonal().add_(damping)
+    return total.div_(damping)
 
 
 def _scales(weight: Tensor, format: str, clip: Tensor | float) -> Tensor:
@@ -92,3 +127,16 @@ def round_with_feedback(
     for _ in range(_SWEEPS):
         _sweep(wanted, values, steps, coupling, format)
     return rounding.encode(values[order.argsort()].T.contiguous(), scales, format)
+
+
+def is_used(format: str, settings: Settings) -> bool:
+    """Whether weights in this format need a Hessian. With 8 bits there is too little to gain."""
+    return settings.rounding == "gptq" and format in _CLIP_FACTORS
+
+
+def round_as(weight: Tensor, hessian: Tensor | None, format: str, settings: Settings) -> Quantized:
+    """Rounds as the settings ask. Without a transform, rows are not normal, and are not clipped."""
+    clip = 1.0 if settings.transform == "none" else rounding.NORMAL_CLIPS[format]
+    if hessian is not None and is_used(format, settings):
+        return round_with_feedback(weight, hessian, format, clip)
+    return round_to_nearest(weight, format, clip)

@@ -1,4 +1,4 @@
-"""The 4-bit and 8-bit formats in torch: fake quantisation for training, and weights as codes."""
+"""The quantised formats in torch: fake quantisation for training, and weights as codes."""
 
 from typing import Any
 
@@ -13,7 +13,17 @@ _EXPONENT_BITS = 0x7F800000
 _SMALLEST_NORMAL = 2.0**-126
 _MX_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # The least and the greatest value of a code, for each format.
-RANGES = {"int4": (-8.0, 7.0), "int8": (-128.0, 127.0), "mxfp4": (-6.0, 6.0)}
+RANGES = {f"int{bits}": (-(2.0 ** (bits - 1)), 2.0 ** (bits - 1) - 1) for bits in (4, 5, 6, 8)}
+RANGES["mxfp4"] = (-6.0, 6.0)
+# The clipping that suits normally distributed values: the share of the largest magnitude to keep.
+NORMAL_CLIPS = {"int4": 0.75, "int5": 0.88, "int6": 0.97, "int8": 0.995, "mxfp4": 0.84}
+
+
+def token_options(format: str, clip: float) -> dict[str, Any]:
+    """The arguments of `flat_quant` that clip tokens so, with the values that float32 holds."""
+    if format == "mxfp4":
+        return {"dst_max": float(torch.tensor(min(6 / clip, 12.0)))}
+    return {"clip_ratio": float(torch.tensor(clip))}
 
 
 def _power_of_two_below(x: Tensor) -> Tensor:
@@ -94,9 +104,9 @@ def pack_nibbles(codes: Tensor) -> Tensor:
 
 def encode(values: Tensor, scales: Tensor, format: str) -> Quantized:
     """The weights whose codes have `values`, which lie on the grid, and `scales` [O, groups]."""
+    if format != "mxfp4":
+        return Quantized.from_integers(values.to(torch.int8), scales[:, 0].clone(), format)
     shape = (values.shape[0], values.shape[1])
-    if format == "int4":
-        return Quantized(pack_nibbles(values.to(torch.int8)), scales[:, 0].clone(), format, shape)
     magnitudes = values.new_tensor(_MX_MAGNITUDES)
     codes = torch.bucketize(values.abs().contiguous(), magnitudes, out_int32=True)
     exponents = (scales.contiguous().view(torch.int32) >> 23).to(torch.uint8)

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
+from slantile import llm
 from slantile._text import spread_sequences
 
-_LARGEST_BATCH = 64
+_LARGEST_BATCH = 128
 _CACHE_BYTES = 1 << 30
 # A sample starts with one of the first tokens of the vocabulary, which are the common ones.
 _FIRST_TOKENS = 8192
@@ -44,40 +44,44 @@ def sequences(text: str, path: Path, tokenizer: Any, count: int, length: int) ->
     return torch.tensor(spread_sequences(text, path, encode, _opening(tokenizer), count, length))
 
 
+def random(
+    tokenizer: Any, config: Any, count: int, length: int, generator: torch.Generator
+) -> Tensor:
+    """`count` sequences of the tokenizer's opening and then `length` random common tokens."""
+    vocabulary = min(_FIRST_TOKENS, len(tokenizer), config.vocab_size)
+    opening = torch.tensor(_opening(tokenizer), dtype=torch.long).expand(count, -1)
+    rest = torch.randint(vocabulary, (count, length), generator=generator)
+    return torch.cat([opening, rest], 1)
+
+
 def sample(
-    model: Any,
-    tokenizer: Any,
-    count: int,
+    folder: Path,
+    starts: Tensor,
     length: int,
     generator: torch.Generator,
     on_tokens: Callable[[int], None],
 ) -> Tensor:
-    """[count, length] tokens that the model writes at temperature 1, each from a random start."""
-    attention = model.model.layers[0].self_attn
-    cached = 2 * 4 * attention.k_proj.out_features * model.config.num_hidden_layers * length
+    """Each row of `starts`, continued to `length` by the model at temperature 1.
+
+    An end token does not stop a row. What follows it is the start of another text.
+    """
+    model = llm.load(folder)
+    sizes, value_bytes = model.description, getattr(torch, model.dtype).itemsize
+    cached = 2 * sizes.key_heads * sizes.head_dim * len(sizes.blocks) * length * value_bytes
     batch = max(1, min(_LARGEST_BATCH, _CACHE_BYTES // cached))
-    vocabulary = min(_FIRST_TOKENS, len(tokenizer), model.config.vocab_size)
-    firsts = torch.randint(vocabulary, (count, 1), generator=generator)
-    opening = torch.tensor(_opening(tokenizer), dtype=torch.long).expand(count, -1)
-
-    def draw(_: Tensor, scores: Tensor) -> Tensor:
-        totals = scores.softmax(-1).cumsum(-1)
-        if not totals[:, -1].isfinite().all():
-            raise ValueError(f"{model.name_or_path} gives NaN or Inf; expected finite weights")
-        uniform = torch.rand(len(scores), 1, generator=generator).to(totals)
-        chosen = torch.searchsorted(totals, uniform * totals[:, -1:])
-        on_tokens(len(scores))
-        return torch.zeros_like(scores).scatter_(1, chosen, 1.0)
-
-    # The model's own settings would make the text less varied, and stop at the first end token.
-    model.generation_config = transformers.GenerationConfig()
-    rows = [
-        model.generate(
-            prompts.to(model.device),
-            attention_mask=torch.ones_like(prompts, device=model.device),
-            max_length=length,
-            logits_processor=[draw],
-        ).cpu()
-        for prompts in torch.cat([opening, firsts], 1).split(batch)
-    ]
-    return torch.cat(rows)
+    tokens = torch.nn.functional.pad(starts, (0, length - starts.shape[1]))
+    draws = torch.rand(tokens.shape, generator=generator)
+    parts = -(-len(tokens) // batch)
+    for rows, uniform in zip(tokens.tensor_split(parts), draws.tensor_split(parts), strict=True):
+        caches = [model.new_cache() for _ in rows]
+        for position in range(starts.shape[1], length):
+            fresh = rows[:, len(caches[0]) : position].tolist()
+            for row, draw, logits in zip(
+                rows, uniform, model.forward(zip(caches, fresh, strict=True)), strict=True
+            ):
+                totals = torch.from_numpy(logits[0]).softmax(0).cumsum_(0)
+                if not totals[-1].isfinite():
+                    raise ValueError(f"{folder} gives NaN or Inf")
+                row[position] = torch.searchsorted(totals, draw[position] * totals[-1])
+            on_tokens(len(rows))
+    return tokens

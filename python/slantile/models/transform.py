@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from slantile._architectures import DOWN, Block, Model
+from slantile._quant import flat_factors
 from slantile.models.algebra import kronecker, product
 
 _BALANCING_ROUNDS = 4
@@ -33,6 +35,20 @@ class Transform(NamedTuple):
         return Transform(self.scale.detach(), p1, p2)
 
 
+def factor_sizes(model: Model, block: Block) -> list[tuple[int, int]]:
+    """The sizes of each site's Kronecker factors. For the attention's output: heads and width."""
+    sizes = {}
+    for name, size in (("hidden", model.hidden), ("intermediate", block.sites[DOWN].inputs)):
+        try:
+            sizes[name] = flat_factors(size)
+        except ValueError as error:
+            raise ValueError(f"the model cannot be transformed: its {name}_{error}") from None
+    heads = (model.heads, model.head_dim)
+    if max(heads) > 256:
+        heads = flat_factors(heads[0] * heads[1])
+    return [sizes["hidden"], heads, sizes["hidden"], sizes["intermediate"]]
+
+
 def identity(m: int, n: int, like: Tensor) -> Transform:
     return Transform(like.new_ones(m * n), torch.eye(m).to(like), torch.eye(n).to(like))
 
@@ -58,6 +74,10 @@ def flat_rotation(size: int) -> Tensor:
         return torch.kron(pair, flat_rotation(size // 2))
     angles = torch.outer(torch.arange(size), torch.arange(size)) % size * (2 * math.pi / size)
     return (angles.cos() + angles.sin()) / math.sqrt(size)  # The Hartley transform.
+
+
+def flat(m: int, n: int, like: Tensor) -> Transform:
+    return Transform(like.new_ones(m * n), flat_rotation(m).to(like), flat_rotation(n).to(like).T)
 
 
 def _power(symmetric: Tensor, exponent: float) -> Tensor:
@@ -89,10 +109,24 @@ def _channel_shares(rows: Tensor, p1: Tensor, p2: Tensor, ridge: float, tied: Te
     return pooled / pooled.mean().clamp(min=1e-30) + ridge
 
 
+def balanced_scale(tokens: Tensor, weights: Tensor, ridge: float) -> Tensor:
+    """The scale that `balanced` finds when the factors are orthogonal. `tokens` may be empty."""
+
+    def shares(squares: Tensor, ridge: float) -> Tensor:
+        return squares / squares.mean().clamp(min=1e-30) + ridge
+
+    x, w = (rows.double().square().sum(0) for rows in (tokens, weights))
+    scale = torch.ones_like(w)
+    for _ in range(_BALANCING_ROUNDS):
+        ratios = shares(w / scale**2, _WEIGHT_RIDGE) / shares(x * scale**2, ridge)
+        scale *= ratios.clamp(*_SCALE_STEP) ** 0.25
+    return (scale / scale.log().mean().exp()).float()
+
+
 def balanced(
     tokens: Tensor, weights: Tensor, m: int, n: int, tied: Tensor, ridge: float
 ) -> Transform:
-    """The initial transform for training: the best one if rounding errors are white noise.
+    """The transform that is best if rounding errors are white noise.
 
     That noise is proportional to the size of the transformed tokens times that of the transformed
     weights. With two parts of the transform fixed, the third that minimises the product has a
@@ -111,4 +145,5 @@ def balanced(
         step = _balancing_factor(x.flatten(0, 1), w.flatten(0, 1), ridge)
         x, w, p2 = product(x, step), product(w, torch.linalg.inv(step)), p2 @ step
         p1 = _balancing_factor(x.mT.flatten(0, 1), w.mT.flatten(0, 1), ridge) @ p1
-    return Transform(scale, flat_rotation(m).to(p1) @ p1, p2 @ flat_rotation(n).to(p2).T)
+    rotation = flat(m, n, tokens)
+    return Transform(scale, rotation.p1 @ p1, p2 @ rotation.p2)

@@ -11,13 +11,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from slantile import _folders
-from slantile._checkpoint import MANIFEST, field
+from slantile._checkpoint import MANIFEST, CheckpointReader, field
 from slantile._files import TEMPORARY_PREFIX, copy_permissions, read_json_object
 from slantile.models import checkpoint
 
-_JOB, _TOKENS = "job.json", "tokens.safetensors"
-_NOTE = re.compile(r"block-\d{3,}\.json")
+_JOB, _TOKENS, _PLANS = "job.json", "tokens.safetensors", "plans.safetensors"
+_STEP_FILE = re.compile(r"(outer|block-\d{3,})\.(json|states)")
 
 
 def _files_of_checkpoint(folder: Path) -> set[Path]:
@@ -63,8 +65,9 @@ def _sync(folder: Path) -> None:
 class Workspace:
     """The folder DIR.partial. `draft`, inside it, is the checkpoint so far.
 
-    Beside the draft are the job's settings, the sampled tokens, and a note for each finished block
-    with that block's part of the manifest.
+    The work goes in steps, each of which writes one file of the draft: step 0 the tables, and each
+    later one a block. Beside the draft are the job's settings, the sampled tokens, the sites'
+    plans, a note for each step with its part of the manifest, and the latest hidden states.
     """
 
     def __init__(self, output: Path) -> None:
@@ -72,6 +75,7 @@ class Workspace:
         self.folder = self.output.with_name(self.output.name + ".partial")
         self.draft = self.folder / "model"
         self.tokens_path = self.folder / _TOKENS
+        self.plans_path = self.folder / _PLANS
 
     def _create(self, folder: Path) -> None:
         """Makes a folder that is as private as the output, if the user has made that already."""
@@ -99,7 +103,10 @@ class Workspace:
         path = self.folder / _JOB
         if path.exists():
             earlier = read_json_object(path)
-            if changed := [key for key in job if earlier.get(key) != job[key]]:
+            changed = [key for key in job if earlier.get(key) != job[key]]
+            if changed and not self._note_path(1).exists():
+                self._start_over(job)
+            elif changed:
                 raise ValueError(
                     f"{self.folder} holds an unfinished run with another {changed[0]} "
                     f"({earlier.get(changed[0])}); repeat that command, or remove the folder"
@@ -113,14 +120,41 @@ class Workspace:
         for abandoned in list(self.draft.rglob(f"{TEMPORARY_PREFIX}*")):
             shutil.rmtree(abandoned)
 
-    def note_path(self, name: str) -> Path:
-        return self.folder / f"{name}.json"
+    def _start_over(self, job: Mapping[str, Any]) -> None:
+        """Gives the folder of a job that finished no block to another job."""
+        self._remove_work()
+        for name in _folders.support_files(self.draft):
+            (self.draft / name).unlink()
+        checkpoint.write_json(self.folder / _JOB, job)
 
-    def recall(self, name: str) -> dict[str, Any] | None:
-        """The note of a block, or None if the block is not finished."""
-        path = self.note_path(name)
-        done = path.exists() and (self.draft / f"{name}.safetensors").exists()
-        return read_json_object(path) if done else None
+    def tensors_path(self, step: int) -> Path:
+        return self.draft / (f"block-{step - 1:03}.safetensors" if step else "outer.safetensors")
+
+    def states_path(self, step: int) -> Path:
+        return self.folder / self.tensors_path(step).with_suffix(".states").name
+
+    def _note_path(self, step: int) -> Path:
+        return self.folder / self.tensors_path(step).with_suffix(".json").name
+
+    def finish_step(self, step: int, note: Mapping[str, Any], states: Mapping[str, Tensor]) -> None:
+        """Records a step whose tensors are written. The note comes last, and marks it as done."""
+        self._note_path(step + 1).unlink(missing_ok=True)
+        checkpoint.write_tensors(self.states_path(step), states)
+        checkpoint.write_json(self._note_path(step), note)
+        if step:
+            self.states_path(step - 1).unlink()
+
+    def finished_steps(self) -> list[dict[str, Any]]:
+        """The notes of the steps so far, or none if a file that they need is gone or damaged."""
+        notes: list[dict[str, Any]] = []
+        while (path := self._note_path(len(notes))).exists():
+            try:
+                notes.append(read_json_object(path))
+                CheckpointReader(self.draft, notes[-1], path)
+            except (ValueError, FileNotFoundError):
+                return []
+        is_whole = self.plans_path.exists() and self.states_path(len(notes) - 1).exists()
+        return notes if is_whole else []
 
     def publish(self, force: bool) -> None:
         """Renames the draft to the output. What it replaces passes on its permissions."""
@@ -139,15 +173,15 @@ class Workspace:
                 replaced.rename(self.output)
             raise
         _sync(self.output.parent)
-        self._remove_own_files()
+        self._remove_work()
+        (self.folder / _JOB).unlink()
+        # The folder stays if the user has put anything in it.
+        if not any(self.folder.iterdir()):
+            self.folder.rmdir()
 
-    def _remove_own_files(self) -> None:
-        """The folder stays if the user has put anything in it."""
+    def _remove_work(self) -> None:
         for entry in list(self.folder.iterdir()):
             if entry.name.startswith(TEMPORARY_PREFIX):
                 shutil.rmtree(entry)
-            elif entry.name == _TOKENS or _NOTE.fullmatch(entry.name):
+            elif entry.name in (_TOKENS, _PLANS) or _STEP_FILE.fullmatch(entry.name):
                 entry.unlink()
-        (self.folder / _JOB).unlink()
-        if not any(self.folder.iterdir()):
-            self.folder.rmdir()

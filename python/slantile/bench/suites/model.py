@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import slantile as st
+from slantile._architectures import describe
 from slantile._model_settings import SCHEMES, Settings
 from slantile.bench import accelerated
 from slantile.bench.case import Case, Contender, Result, Timing
@@ -70,18 +71,19 @@ def _quantized_model(shape: Shape, scheme: str) -> tuple[Any, float]:
     """Returns the model, loaded from a checkpoint, and its layers' size as a share of bf16's."""
     import torch
 
-    from slantile.models import architecture, checkpoint, load, transform
+    from slantile.models import checkpoint, load, transform
     from slantile.models.layers import QuantizedLayer
     from slantile.torch import FlatQuantLinear
 
     stock, formats = _stock_models(shape)["stock bf16"], SCHEMES[scheme]
     others, groups = dict(stock.named_parameters()), []
     generator = torch.Generator().manual_seed(0)
-    for index in range(shape.num_hidden_layers):
-        for site, sizes in zip(architecture.SITES, architecture.factor_sizes(stock), strict=True):
+    described = describe(stock.config.to_dict(), Path("config.json"))
+    for block in described.blocks:
+        for site, sizes in zip(block.sites, transform.factor_sizes(described, block), strict=True):
             _, p1, p2 = transform.random_rotation(*sizes, torch.empty(0), generator).storable()
             group = {}
-            for name in (architecture.block_prefix(index) + layer for layer in site):
+            for name in (layer.name for layer in site.layers):
                 rows = others.pop(f"{name}.weight").float()
                 weight = st.flat_quant(rows, p1, p2, format=formats.weights)
                 group[name] = QuantizedLayer(weight, None, p1, p2, formats.activations)
