@@ -55,7 +55,8 @@ clean:
 # ---- Python environments. Nothing is installed into a VENV that the caller names.
 
 build_tools := $(if $(filter build/venv,$(VENV)),build/venv/can-build)
-packages := $(if $(build_tools),build/venv/installed)
+is_full := $(or $(SLANTILE_TEST_FULL),$(filter test-full,$(MAKECMDGOALS)))
+packages := $(if $(build_tools),build/venv/installed$(if $(is_full),-full))
 
 # There are two steps, so that compiling need not wait for PyTorch.
 build/venv/can-build: pyproject.toml
@@ -67,6 +68,10 @@ build/venv/can-build: pyproject.toml
 build/venv/installed: build/venv/can-build
 	build/venv/bin/pip $(pip_install) --no-compile --only-deps '.[torch,models,mpi,plot,serve]'
 	build/venv/bin/pip $(pip_install) --no-compile --group test --group lint
+	touch $@
+
+build/venv/installed-full: build/venv/installed
+	build/venv/bin/pip $(pip_install) --no-compile --group lm-eval
 	touch $@
 
 build/cutlass:
