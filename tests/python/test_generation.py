@@ -323,3 +323,28 @@ def test_perplexity_and_divergence_are_those_of_transformers(monkeypatch, tmp_pa
     assert figures["other"]["kl_divergence"] == pytest.approx(divergence, rel=1e-3)
     same = (p.argmax(-1) == q.argmax(-1)).double().mean()
     assert 0 < figures["other"]["same_top_token"] == same < 1
+
+
+@pytest.mark.parametrize("top_k", [0, 5, 100])
+@pytest.mark.parametrize("top_p", [1, 0.7, 1e-30])
+def test_draws_from_a_long_vocabulary_follow_its_probabilities(top_k, top_p):
+    """The logits have ties, and fill no whole number of the sampler's blocks."""
+    row = (np.random.default_rng(0).standard_normal(1001) * 8).round().astype(np.float32) / 4
+    row[64:200], row[-1] = -np.inf, row.max()
+    order = np.argsort(-row, kind="stable")[: top_k or None]
+    shares = np.exp(row[order].astype(np.float64) / 0.9)
+    kept = np.searchsorted(shares.cumsum(), top_p * shares.sum()) + 1
+    expected = np.zeros(len(row))
+    expected[order[:kept]] = shares[:kept] / shares[:kept].sum()
+
+    def draws(count):
+        options = {"temperature": 0.9, "top_k": top_k, "top_p": top_p}
+        return [_core.sample(row, position, **options) for position in range(count)]
+
+    tokens = draws(20000)
+    found, mean = np.bincount(tokens, minlength=len(row)), expected * len(tokens)
+    assert not found[expected == 0].any()
+    assert np.all(np.abs(found - mean) <= 4.5 * np.sqrt(mean) + 2)
+    for isa in st.info()["isas"]:
+        st.set_isa(isa)
+        assert draws(200) == tokens[:200]
