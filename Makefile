@@ -46,6 +46,7 @@ python := -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
 
 run: .venv/installed
 	.venv/bin/slantile bench
+	.venv/bin/slantile bench model --model random-135m --seconds 1
 
 dist: build/dist/built
 

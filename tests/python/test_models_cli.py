@@ -9,9 +9,6 @@ from pathlib import Path
 import pytest
 from tiny_models import TEXT, build, contents, edit_json, save
 
-from slantile.bench import suite
-from slantile.bench.suites import model as model_suite
-from slantile.bench.timer import Timer
 from slantile.cli import main
 
 QUICK = "--samples 4 --length 32 --steps 1"
@@ -173,16 +170,6 @@ def test_bad_input_gives_one_line_and_changes_nothing(run, hub, command, message
     assert (out, err.count("\n")) == ("", 1)
     assert message in err
     assert contents(".") == before
-
-
-@pytest.mark.parametrize("phase", [model_suite.prefill, model_suite.decode])
-def test_the_benchmark_checks_and_times_a_small_model(phase):
-    shape = model_suite.Shape(256, 512, 1, 4, 2, 300)
-    row = suite.Row("small", lambda session, dtype: phase(shape, "w4a8", session, dtype))
-    result = row.measure(suite.Session(Timer(0, 1), None), "bfloat16")
-    assert [timing.name for timing in result.timings] == ["slantile", "stock f32", "stock bf16"]
-    assert 0.1 < result.subject.error < 0.6
-    assert 0.25 < result.facts["quantised layers' share of bf16 bytes"] < 0.3
 
 
 @pytest.mark.model

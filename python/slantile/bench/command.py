@@ -64,6 +64,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=(*LIBRARIES, "none"),
         help="default: those that are installed",
     )
+    add(
+        "--model",
+        default=suite.ModelChoice.model,
+        help="of the suite model: a folder, OWNER/NAME, random-135m or random-1b (the default)",
+    )
+    add("--llama-cpp", type=Path, metavar="DIR", help="llama.cpp's binaries, for the suite model")
+    add(
+        "--gguf",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="llama.cpp's files of --model (default: made with the package gguf, if it is random)",
+    )
     add("--threads", type=common.size, help="for every contender (default: slantile's default)")
     add("--seconds", type=float, default=2.0, help="keep timing a row this long (default: 2)")
     add("--rounds", type=common.size, default=3, help="and for this many rounds (default: 3)")
@@ -170,6 +183,8 @@ def _load_peers(wanted: list[str] | None) -> Peers:
 def run(args: argparse.Namespace) -> int:
     if not (args.seconds >= 0 and math.isfinite(args.seconds)):
         raise ValueError(f"--seconds is {args.seconds}; expected 0 or more")
+    if args.gguf and not args.llama_cpp:
+        raise ValueError("--gguf needs --llama-cpp, the folder of llama.cpp's binaries")
     if args.threads:
         st.set_num_threads(args.threads)
     jobs = _list_jobs(args)
@@ -182,7 +197,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     on_ranks = jobs[0][0] == "dist"
-    if on_ranks:
+    if on_ranks or all(name == "model" for name, _, _ in jobs):
         args.peers = ["none"]
     if on_ranks and launched_rank():  # the first rank reports for all
         session = suite.Session(Timer(args.seconds, args.rounds), _load_peers(args.peers))
@@ -196,7 +211,8 @@ def run(args: argparse.Namespace) -> int:
                 raise ValueError(f"{args.plot}: expected a picture named {', '.join(_PICTURES)}")
             plot = importlib.import_module(f"slantile.bench.{'timeline' if on_ranks else 'plot'}")
             draft = stack.enter_context(replacing(args.plot))
-        session = suite.Session(Timer(args.seconds, args.rounds), _load_peers(args.peers))
+        model = suite.ModelChoice(args.model, args.llama_cpp, tuple(args.gguf or ()))
+        session = suite.Session(Timer(args.seconds, args.rounds), _load_peers(args.peers), model)
         machine = report.describe_machine(st.info(), session.peers.versions)
         log = Console(stderr=args.json, markup=False, highlight=False, emoji=False)
         log.print(machine)

@@ -7,6 +7,7 @@ A suite is a module with `rows()`, which lists its rows and allocates nothing. I
 import dataclasses
 import importlib
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 
 from slantile.bench.case import Case, Result
@@ -25,16 +26,26 @@ SUITES = {
     "growth": "time and scratch at ten times the size",
     "plans": "untuned plans against tuned ones",
     "orders": "the three tile orders",
-    "model": "4-bit and accelerated models beside stock transformers, in 12 GiB; only when named",
+    "model": "a whole model on the decoder, beside llama.cpp; only when named",
     "cuda": "the CUDA kernels beside cuBLAS and torch; only when named",
     "dist": "the tensor-parallel operators; the default under mpirun or torchrun, and only there",
 }
 
 
 @dataclasses.dataclass(frozen=True)
+class ModelChoice:
+    """The options of the suite `model`."""
+
+    model: str = "random-1b"
+    llama_cpp: Path | None = None
+    gguf: tuple[Path, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
 class Session:
     timer: Timer
     peers: Peers
+    model: ModelChoice = dataclasses.field(default_factory=ModelChoice)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,11 +54,11 @@ class Row:
 
     name: str
     build: Callable[[Session, str], Case | Result]
-    dtypes: tuple[str, ...] = ("bfloat16",)  # the first is the default
+    dtypes: tuple[str, ...] = ("bfloat16",)  # the first is the default; "" leaves no choice
     default: bool = True  # runs without --full or --rows
 
     def label(self, dtype: str) -> str:
-        return f"{self.name} {SHORT_NAMES[dtype]}"
+        return f"{self.name} {SHORT_NAMES[dtype]}" if dtype else self.name
 
     def measure(self, session: Session, dtype: str) -> Result:
         built = self.build(session, dtype)

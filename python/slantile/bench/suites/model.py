@@ -1,190 +1,183 @@
-"""Whole models beside stock transformers.
+"""A whole model on the decoder, beside llama.cpp if its binaries are given."""
 
-The 4-bit model has Llama 3.2 1B's shapes and random weights. `accelerated` has the other rows.
-"""
-
-import contextlib
 import dataclasses
 import functools
-import json
+import hashlib
 import math
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 import slantile as st
-from slantile._architectures import describe
-from slantile._model_settings import SCHEMES, Settings
-from slantile.bench import accelerated
-from slantile.bench.case import Case, Contender, Result, Timing
-from slantile.bench.suite import Row, Session
+from slantile import _core, _folders
+from slantile.bench import llama_cpp, random_model
+from slantile.bench.case import CeilingTiming, Result, Timing
+from slantile.bench.ceilings import READ
+from slantile.bench.llama_cpp import Job, Variant
+from slantile.bench.suite import ModelChoice, Row, Session
+from slantile.llm import weights
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-_PROMPT_TOKENS, _CONTEXT_TOKENS, _NEW_TOKENS = 512, 32, 8
-# This is relative to the norm of float32's result. An unrelated result has an error of 1.4.
-_ALLOWED_ERROR = 0.35
-
-
-@dataclasses.dataclass(frozen=True)
-class Shape:
-    hidden_size: int = 2048
-    intermediate_size: int = 8192
-    num_hidden_layers: int = 16
-    num_attention_heads: int = 32
-    num_key_value_heads: int = 8
-    vocab_size: int = 128256
-
-    def write_config(self, folder: Path) -> None:
-        fields = dataclasses.asdict(self) | {"model_type": "llama", "tie_word_embeddings": True}
-        (folder / "config.json").write_text(json.dumps(fields))
+_JOBS = {
+    "prefill": Job(512),
+    "decode": Job(0, 64),
+    "decode-8-sequences": Job(32, 32, 8),
+    "decode-after-4096": Job(4096, 16),
+    "prefill-4096": Job(4096),
+}
+_LONG_PROMPT = 1024
+# A variant of llama.cpp is dropped once its best time is this many times that of another.
+_SLOW_FACTOR = 1.2
 
 
-@functools.cache
-def _stock_models(shape: Shape) -> dict[str, Any]:
-    import torch
-
-    from slantile.models import architecture
-
-    with tempfile.TemporaryDirectory() as folder:
-        shape.write_config(Path(folder))
-        wide, narrow = (architecture.skeleton(Path(folder)) for _ in "12")
-    generator = torch.Generator().manual_seed(0)
-    values = {
-        name: torch.empty(empty.shape).uniform_(-0.035, 0.035, generator=generator).bfloat16()
-        if empty.ndim == 2
-        else torch.ones(empty.shape).bfloat16()
-        for name, empty in wide.named_parameters()
-    }
-    for model, dtype in ((wide, torch.float32), (narrow, torch.bfloat16)):
-        model.load_state_dict(
-            {k: v.to(dtype) for k, v in values.items()}, strict=False, assign=True
-        )
-        model.lm_head.weight = model.model.embed_tokens.weight
-    return {"stock f32": wide, "stock bf16": narrow}
+def _bytes_read(layer: dict[str, Any], share: float = 1) -> float:
+    packed = "format" in layer
+    sizes = (w.codes.nbytes + w.scales.nbytes if packed else w.nbytes for w in layer["weights"])
+    return float(share * sum(sizes))
 
 
-@functools.lru_cache(maxsize=1)
-def _quantized_model(shape: Shape, scheme: str) -> tuple[Any, float]:
-    """Returns the model, loaded from a checkpoint, and its layers' size as a share of bf16's."""
-    import torch
+class _Subject:
+    def __init__(self, choice: ModelChoice) -> None:
+        source: weights.Source
+        if choice.model in random_model.SHAPES:
+            self.description = random_model.description_of(random_model.SHAPES[choice.model])
+            source = random_model.RandomSource(self.description)
+        elif choice.llama_cpp and not choice.gguf:
+            raise ValueError("--llama-cpp needs --gguf, the files of the same model")
+        else:
+            source = reader = _folders.open_reader(_folders.locate(choice.model))
+            self.description = reader.description
+        self._arranged = weights.arrange(self.description, source)
+        self.decoder = _core.Decoder(self._arranged, weights.default_dtype(self._arranged))
+        self.variants: list[Variant] = []
+        if binaries := choice.llama_cpp:
+            self._folder = tempfile.TemporaryDirectory()
+            files = choice.gguf or llama_cpp.random_files(
+                self.description, binaries, Path(self._folder.name)
+            )
+            self.variants = [Variant(binaries, f, on) for f in files for on in (True, False)]
 
-    from slantile.models import checkpoint, load, transform
-    from slantile.models.layers import QuantizedLayer
-    from slantile.torch import FlatQuantLinear
+    def tokens(self, *shape: int) -> Any:
+        return np.random.default_rng(0).integers(self.description.vocabulary, size=shape).tolist()
 
-    stock, formats = _stock_models(shape)["stock bf16"], SCHEMES[scheme]
-    others, groups = dict(stock.named_parameters()), []
-    generator = torch.Generator().manual_seed(0)
-    described = describe(stock.config.to_dict(), Path("config.json"))
-    for block in described.blocks:
-        for site, sizes in zip(block.sites, transform.factor_sizes(described, block), strict=True):
-            _, p1, p2 = transform.random_rotation(*sizes, torch.empty(0), generator).storable()
-            group = {}
-            for name in (layer.name for layer in site.layers):
-                rows = others.pop(f"{name}.weight").float()
-                weight = st.flat_quant(rows, p1, p2, format=formats.weights)
-                group[name] = QuantizedLayer(weight, None, p1, p2, formats.activations)
-            groups.append(group)
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        shape.write_config(folder)
-        part = checkpoint.write_groups(folder / "all.safetensors", groups, others)
-        checkpoint.write_manifest(folder, [part], {})
-        model = load(folder, device="cpu")
-    layers = [module for module in model.modules() if isinstance(module, FlatQuantLinear)]
-    held = sum(buffer.nbytes for buffer in torch.nn.ModuleList(layers).buffers())
-    return model, held / sum(2 * layer.in_features * layer.out_features for layer in layers)
-
-
-def _error(result: "Tensor", exact: "Tensor") -> float:
-    return float((result - exact).norm() / exact.norm()) / _ALLOWED_ERROR
+    def weight_bytes(self) -> float:
+        """What one token reads."""
+        total = _bytes_read(self._arranged["head"])
+        for block in self._arranged["blocks"]:
+            router = block.get("router")
+            share = router["chosen"] / len(router["weight"]) if router else 1
+            total += sum(map(_bytes_read, (*block["qkv"], block["out"])))
+            total += sum(_bytes_read(layer, share) for layer in (*block["gate_up"], block["down"]))
+        return total
 
 
-class _Models:
-    def __init__(self, shape: Shape, scheme: str) -> None:
-        import torch
-
-        torch.set_num_threads(st.get_num_threads())
-        with torch.no_grad():
-            ours, share = _quantized_model(shape, scheme)
-        self.models = {"slantile": ours, **_stock_models(shape)}
-        self.facts = {"quantised layers' share of bf16 bytes": share}
-        self.tokens = torch.randint(
-            shape.vocab_size, (1, _PROMPT_TOKENS), generator=torch.Generator().manual_seed(0)
-        )
-        self.flop_per_token = 2 * sum(
-            p.numel() for p in self.models["stock f32"].model.layers.parameters()
-        )
-
-    def logits(self, name: str, tokens: int, _turn: int = 0) -> "Tensor":
-        import torch
-
-        with torch.inference_mode():
-            output = self.models[name](self.tokens[:, :tokens], logits_to_keep=1, use_cache=True)
-        last: Tensor = output.logits.float()
-        return last
-
-    def check_layers(self, logits: "Tensor", _turn: int) -> float:
-        """Checks each layer alone, since random blocks amplify 4-bit errors in the logits."""
-        errors = []
-
-        def compare(exact: Any, _layer: Any, inputs: tuple["Tensor"], output: "Tensor") -> None:
-            errors.append(_error(output, exact(inputs[0].float())))
-
-        with contextlib.ExitStack() as hooks:
-            for name, exact in self.models["stock f32"].named_modules():
-                if name.endswith(("_proj", "lm_head")):
-                    layer = self.models["slantile"].get_submodule(name)
-                    hooks.enter_context(
-                        layer.register_forward_hook(functools.partial(compare, exact))
-                    )
-            self.logits("slantile", _CONTEXT_TOKENS)
-        return max(errors) if logits.isfinite().all() else math.inf
-
-    def prefill(self, tokens: int, **more: Any) -> Case:
-        exact = self.logits("stock f32", tokens)
-        ours, *peers = (
-            (name, functools.partial(self.logits, name, tokens)) for name in self.models
-        )
-        return Case(
-            [Contender(*ours, ours=True, check=self.check_layers), *(Contender(*p) for p in peers)],
-            lambda logits, _: _error(logits, exact),
-            self.flop_per_token * tokens,
-            facts=self.facts,
-            **more,
-        )
+_subject = functools.lru_cache(maxsize=1)(_Subject)
 
 
-def prefill(shape: Shape, scheme: str, session: Session, _dtype: str) -> Case:
-    models = _Models(shape, scheme)
-    preview = models.prefill(_CONTEXT_TOKENS)
-    return models.prefill(_PROMPT_TOKENS, preview=preview)
+class _Run:
+    """A job on slantile."""
+
+    def __init__(self, subject: _Subject, job: Job) -> None:
+        self._decoder, self._job = subject.decoder, job
+        self._tokens = subject.tokens(job.sequences, job.prompt + job.new)
+        self._caches = [self._decoder.new_cache() for _ in self._tokens]
+        if job.new and job.prompt:
+            self._feed(job.prompt)
+
+    def _feed(self, count: int) -> Any:
+        start = len(self._caches[0])
+        pairs = zip(self._caches, self._tokens, strict=True)
+        return self._decoder.forward([(c, ids[start : start + count], 1) for c, ids in pairs])
+
+    def _truncate(self, size: int) -> None:
+        for cache in self._caches:
+            cache.truncate(size)
+
+    def seconds(self) -> float:
+        job = self._job
+        if job.new:
+            self._truncate(job.prompt)
+        else:
+            self._caches = [self._decoder.new_cache()]
+        start = time.perf_counter()
+        for count in [1] * job.new or [job.prompt]:
+            self._logits = self._feed(count)
+        return time.perf_counter() - start
+
+    def is_right(self) -> bool:
+        """Whether the last logits have the same bits when their tokens are fed the other way."""
+        count = self._job.new or 1
+        self._truncate(len(self._caches[0]) - count)
+        same = self._feed(count).tobytes() == self._logits.tobytes()
+        return bool(same and np.isfinite(self._logits).all())
 
 
-def decode(shape: Shape, scheme: str, session: Session, _dtype: str) -> Result:
-    from slantile.models import evaluation
-
-    models = _Models(shape, scheme)
-    case, prompt = models.prefill(_CONTEXT_TOKENS), models.tokens[:, :_CONTEXT_TOKENS]
-    # A Timing's rate counts units of 10^9, so a work of 10^9 makes it tokens a second.
-    timings = [
-        Timing(each.name, each.ours, 1e9, (each.check or case.check)(each.run(0), 0), [])
-        for each in case.contenders
+def _contenders(subject: _Subject, job: Job, session: Session) -> list[Variant]:
+    """The variants that are nearly the fastest on a short job of this kind, in two tries."""
+    short = Job(8, 8, job.sequences) if job.new else Job(128)
+    best = dict.fromkeys(subject.variants, math.inf)
+    for variant in subject.variants * 2:
+        session.timer.show(f"trying {variant.name}")
+        best[variant] = min(best[variant], variant.seconds(short, st.get_num_threads()))
+    ranked = sorted(best, key=best.__getitem__)[: 1 if job.prompt > _LONG_PROMPT else 3]
+    return [
+        dataclasses.replace(variant, flash_attention=on)
+        for variant in ranked
+        if best[variant] < _SLOW_FACTOR * best[ranked[0]]
+        for on in (True, False)
     ]
-    for done in range(session.timer.rounds):
-        session.timer.show(f"round {done + 1}")
-        for timing in timings:
-            speed = evaluation.speed(models.models[timing.name], prompt, _NEW_TOKENS)
-            timing.samples.append(1 / speed.decode)
-    return Result(timings, "tokens/s", facts=models.facts)
+
+
+def timed(job: Job, session: Session, _dtype: str) -> Result:
+    subject = _subject(session.model)
+    run = _Run(subject, job)
+    # A Timing's rate counts units of 10^9, so this work makes it tokens a second.
+    work = 1e9 * job.sequences * (job.new or job.prompt)
+    run.seconds()
+    ours = Timing("slantile", True, work, 0 if run.is_right() else math.inf, [])
+    peers = {v: Timing(v.name, False, work, 0, []) for v in _contenders(subject, job, session)}
+    read = CeilingTiming(READ.name, READ.unit, subject.weight_bytes() * job.new, [])
+    start = time.perf_counter()
+    while (
+        len(ours.samples) < max(session.timer.rounds, 1)
+        or time.perf_counter() - start < session.timer.seconds
+    ):
+        session.timer.show(f"round {len(ours.samples) + 1}")
+        ours.samples.append(run.seconds())
+        read.samples.append(READ.sample(0))
+        for variant, timing in peers.items():
+            if not timing.note:
+                timing.samples.append(variant.seconds(job, st.get_num_threads()))
+        for timing in peers.values():
+            if min(timing.samples) > _SLOW_FACTOR * min(each.seconds for each in peers.values()):
+                timing.note = "dropped as slower"
+    is_bound_by_weights = job.new and not job.prompt
+    return Result([ours, *peers.values()], "tokens/s", [read] if is_bound_by_weights else [])
+
+
+def same_bits(session: Session, _dtype: str) -> Result:
+    """The digest of one prompt's logits, alone and in a batch, on two numbers of threads."""
+    subject, threads = _subject(session.model), st.get_num_threads()
+    decoder, prompts = subject.decoder, subject.tokens(8, 16)
+    timing, digests = Timing("slantile", True, 1e9 * 8 * 16, 0, []), {}
+    try:
+        for count, batch in ((1, 1), (1, 8), (max(threads, 2), 1), (max(threads, 2), 8)):
+            st.set_num_threads(count)
+            start = time.perf_counter()
+            logits = decoder.forward([(decoder.new_cache(), ids, 1) for ids in prompts[:batch]])
+            timing.samples[:] = [time.perf_counter() - start]
+            label = f"batch {batch} on {count} thread{'s' * (count > 1)}"
+            digests[label] = hashlib.sha256(logits[0]).hexdigest()[:12]
+    finally:
+        st.set_num_threads(threads)
+    violations = ["the logits' digests differ"] * (len(set(digests.values())) > 1)
+    return Result([timing], "tokens/s", facts=digests, violations=violations)
 
 
 def rows() -> Iterator[Row]:
-    for scheme in SCHEMES:
-        for phase in (prefill, decode):
-            build = functools.partial(phase, Shape(), scheme)
-            yield Row(f"{phase.__name__}-{scheme}", build, default=scheme == Settings().scheme)
-    yield from accelerated.rows()
+    for name, job in _JOBS.items():
+        yield Row(name, functools.partial(timed, job), ("",), job.prompt < _LONG_PROMPT)
+    yield Row("same-bits", same_bits, ("",))

@@ -74,13 +74,8 @@ def _packed_bytes(wq: st.Quantized) -> int:
 
 def _packed_copies(wq: st.Quantized, count: int) -> list[st.PackedQuantized]:
     """The copies are adjacent, as a model's layers are. `wq` has whole strips of 16 rows."""
-    many = st.pack(
-        st.Quantized(
-            *(np.concatenate([array] * count) for array in (wq.codes, wq.scales)),
-            wq.format,
-            (count * wq.shape[0], wq.shape[1]),
-        )
-    )
+    codes, scales = (np.concatenate([array] * count) for array in (wq.codes, wq.scales))
+    many = st.pack(st.Quantized(codes, scales, wq.format, (count * wq.shape[0], wq.shape[1])))
     parts = zip(np.split(many.codes, count), np.split(many.scales, count), strict=True)
     return [st.PackedQuantized(codes, scales, wq.format, wq.shape) for codes, scales in parts]
 
