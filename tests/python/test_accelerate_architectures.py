@@ -9,6 +9,8 @@ import pytest
 import tiny_models
 from architectures import assert_same_bits, build, outputs, padded, tokens, torch, transformers
 from native import ROOT
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 from slantile import models
 from slantile.torch import accelerate, coverage
@@ -85,11 +87,32 @@ def test_loaded_models_have_the_same_bits(tmp_path, dtype):
         assert_same_bits(model, SEQUENCES)
 
 
+class InFloat64(TorchDispatchMode):
+    """Widens every operand. A float64 model would still run its norms and RoPE in float32."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        def widen(x):
+            if isinstance(x, torch.Tensor) and x.is_floating_point():
+                return x.double()
+            return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+
+        if not func.is_view:
+            args, kwargs = tree_map(widen, (args, kwargs))
+        return func(*args, **kwargs or {})
+
+
+def exact_outputs(model, ids):
+    with InFloat64():
+        if rotary := getattr(model.base_model, "rotary_emb", None):
+            model.base_model.rotary_emb = type(rotary)(model.config)
+        return outputs(model, input_ids=ids)
+
+
 TEXTS = ["The capital of France is Paris, and the capital of Italy is", "Two and two make", "Hi"]
 GRANITE = pytest.param(
     "ibm-granite/granite-3.1-1b-a400m-instruct",
     marks=pytest.mark.skipif(
-        not os.environ.get("SLANTILE_TEST_FULL"), reason="needs SLANTILE_TEST_FULL, and 16 GiB"
+        not os.environ.get("SLANTILE_TEST_FULL"), reason="needs SLANTILE_TEST_FULL, and 8 GiB"
     ),
 )
 
@@ -107,15 +130,14 @@ def test_trained_models(name):
     # Rounding errors within one sequence are correlated, so the errors are taken over several.
     passage = tokenizer(tiny_models.TEXT[:400] + " ".join(TEXTS), return_tensors="pt").input_ids
     windows = passage[0].unfold(0, 12, 12)[-12:]
-    reference = maker.from_pretrained(name, dtype=torch.float64, experts_implementation="eager")
-    exact = outputs(reference, input_ids=windows)
-    del reference
+    exact = exact_outputs(maker.from_pretrained(name, experts_implementation="eager"), windows)
     for dtype in (torch.float32, torch.bfloat16):
         model = maker.from_pretrained(name, dtype=dtype)
         stock_error = (outputs(model, input_ids=windows) - exact).abs().mean()
         error = (outputs(accelerate(model), input_ids=windows) - exact).abs().mean()
         print(f"{name} in {dtype}: mean error {error:.3g}, stock {stock_error:.3g}")
-        assert error < 1.2 * stock_error
+        # In float32 the products' order of summation shows, and some BLAS have shorter chains.
+        assert error < (1.5 if dtype is torch.float32 else 1.2) * stock_error
         report = coverage(model, sequences[0][None])
         assert (report.share, report.left) == (1, {})
         assert_same_bits(model, sequences, new=3)

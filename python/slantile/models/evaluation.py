@@ -25,7 +25,7 @@ def speed(model: Any, prompt: Tensor, new_tokens: int) -> Speed:
     model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
-        min_new_tokens=new_tokens + 1,
+        eos_token_id=None,  # `min_new_tokens` would search the vocabulary at every step.
         max_new_tokens=new_tokens + 1,
         do_sample=False,
         logits_processor=[note_time],

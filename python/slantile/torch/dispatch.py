@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -13,6 +13,7 @@ from slantile import _core
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PLAIN_TYPES = (Tensor, Parameter)
+_TRACED_TYPES = (*_PLAIN_TYPES, torch._subclasses.FakeTensor)
 
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_functorch_active = torch._C._are_functorch_transforms_active
@@ -21,17 +22,6 @@ _is_tracing = torch._C._is_tracing
 
 class OperatorMode(TorchDispatchMode):
     """A dispatch mode that wants to see slantile's operators. All others get PyTorch's."""
-
-
-def is_supported(tensor: Tensor, compiling: bool) -> bool:
-    # Subclasses (quantised, sharded, fx proxies) mean something other than their memory.
-    kind = type(tensor)
-    return (
-        (kind in _PLAIN_TYPES or (compiling and kind is torch._subclasses.FakeTensor))
-        and tensor.dtype in DTYPES
-        and tensor.layout is torch.strided
-        and not tensor.is_nested
-    )
 
 
 def is_observed() -> bool:
@@ -54,16 +44,25 @@ def operators_for(*tensors: Tensor | None, cuda: bool = False) -> Any:
     That is the extension itself where nothing records the call, and otherwise `torch.ops.slantile`.
     Both have the same names and keywords, and give the same bits.
     """
-    compiling = is_compiling()
-    recorded = compiling or is_observed()
+    # torch.export traces either with Dynamo or under a dispatch mode.
+    recorded = is_dynamo_compiling() or is_observed()
+    compiling = recorded and is_compiling()
     if _is_functorch_active() or (recorded and not compiling and not _observers_know_slantile()):
         return None
+    # Subclasses (quantised, sharded, fx proxies) mean something other than their memory.
+    types = _TRACED_TYPES if compiling else _PLAIN_TYPES
     for tensor in tensors:
         if tensor is None:
             continue
-        if not (is_supported(tensor, compiling) and (tensor.is_cpu or (cuda and tensor.is_cuda))):
+        if not (
+            type(tensor) in types
+            and tensor.dtype in DTYPES
+            and tensor.layout is torch.strided
+            and not tensor.is_nested
+            and (tensor.is_cpu or (cuda and tensor.is_cuda))
+        ):
             return None
-        recorded = recorded or (tensor.requires_grad and is_grad_enabled())
+        recorded = recorded or (is_grad_enabled() and tensor.requires_grad)
     return torch.ops.slantile if recorded else _core
 
 

@@ -61,23 +61,22 @@ def _visibility(
     causal = getattr(module, "is_causal", True) if causal is None else causal
     if stock_name == "sdpa" and causal and queries > 1:
         return masks.Visibility(causal=True, keys=queries) if queries <= key.shape[2] else None
-    return masks.Visibility()
+    return masks.ALL_VISIBLE
 
 
 def _attend(
     known: Attention, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Any
 ) -> Tensor | None:
     operators = operators_for(q, k, v)
-    if not operators or options.get("dropout") or q.ndim != 4:
+    if not operators or options.get("dropout") or options.get("output_attentions") or q.ndim != 4:
         return None
-    if not q.shape[0] == k.shape[0] == v.shape[0] or q.shape[1] % k.shape[1]:
+    (batch, heads, queries, _), key_shape, value_shape = q.shape, k.shape, v.shape
+    if not batch == key_shape[0] == value_shape[0] or heads % key_shape[1]:
         return None
     for name in known.unsupported:
         if options.get(name) is not None:
             return None
     scale, softcap = options.get("scaling"), options.get("softcap") if known.has_softcap else None
-    if options.get("output_attentions"):
-        return None
     if known.stock_name == "eager" and (scale is None or _is_collecting_weights()):
         return None
     seen = _visibility(known.stock_name, module, q, k, mask, options.get("is_causal"))
@@ -85,15 +84,16 @@ def _attend(
     if seen is None or isinstance(scale, Tensor) or not q.dtype is k.dtype is v.dtype:
         return None
 
-    if seen.keys is not None and seen.keys != k.shape[2]:
-        k, v = k[:, :, : seen.keys], v[:, :, : seen.keys]
-    rules: dict[str, Any] = {"mask": seen.mask, "causal": seen.causal, "window": seen.window}
-    if operators is not _core:
-        result: Tensor = operators.attention(q, k, v, **rules, scale=scale, softcap=softcap)
-        return result.transpose(1, 2).contiguous()
-    batch, heads, queries, _ = q.shape
-    result = q.new_empty((batch, queries, heads, v.shape[3]))
-    _core.attention(q, k, v, **rules, scale=scale, softcap=softcap, out=result.transpose(1, 2))
+    mask, causal, window, keys = seen
+    if keys is not None and keys != key_shape[2]:
+        k, v = k[:, :, :keys], v[:, :, :keys]
+    rules = {"mask": mask, "causal": causal, "window": window, "scale": scale, "softcap": softcap}
+    # The model wants the tokens before the heads. With one query, the two layouts are the same.
+    if operators is not _core or queries == 1:
+        result: Tensor = operators.attention(q, k, v, **rules).transpose(1, 2).contiguous()
+    else:
+        result = q.new_empty((batch, queries, heads, value_shape[3]))
+        _core.attention(q, k, v, **rules, out=result.transpose(1, 2))
     return result
 
 

@@ -30,6 +30,9 @@ class Visibility(NamedTuple):
     keys: int | None = None  # Only this many keys count. A static cache has empty room after them.
 
 
+ALL_VISIBLE = Visibility()
+
+
 class LazyMask(Tensor):
     """Stands for the stock [B, 1, Tq, Tk] mask, which is built only if other code uses it.
 
@@ -66,7 +69,7 @@ def _rule(function: Any) -> Visibility | None:
     if function is masking_utils.causal_mask_function:
         return Visibility(causal=True)
     if function is getattr(masking_utils, "bidirectional_mask_function", NotImplemented):
-        return Visibility()
+        return ALL_VISIBLE
     parts = _closure(function, _SLIDING)
     if parts and parts[1:] == (masking_utils.causal_mask_function,):
         window = _closure(parts[0], _closure(_SLIDING, _SLIDING)[0])

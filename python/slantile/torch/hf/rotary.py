@@ -174,6 +174,8 @@ def _rotates_halves(apply: Forward, spare_columns: int) -> bool:
 
 
 def _rotate(operators: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    if x.is_contiguous():
+        return operators.rope(x, cos, sin)
     if operators is _core:
         return _core.rope(x, cos, sin, out=torch.empty_like(x))
     return in_layout_of(x, operators.rope(x, cos, sin))
@@ -184,15 +186,11 @@ def _fused(scope: dict[str, Any]) -> Forward:
     is_whole, is_partial = _rotates_halves(stock, 0), _rotates_halves(stock, 4)
 
     def fits(x: Tensor, table: Tensor) -> bool:
-        return (
-            x.ndim == 4
-            and x.dtype is table.dtype
-            and x.shape[2] == table.shape[1]
-            and table.shape[0] in (1, x.shape[0])
-            and (
-                x.shape[3] == 2 * table.shape[2] or (is_partial and x.shape[3] > 2 * table.shape[2])
-            )
-        )
+        if x.ndim != 4 or x.dtype is not table.dtype:
+            return False
+        (batch, _, tokens, width), (tables, rows, pairs) = x.shape, table.shape
+        is_wide_enough = width == 2 * pairs or (is_partial and width > 2 * pairs)
+        return is_wide_enough and tokens == rows and tables in (1, batch)
 
     def apply(*args: Any, **kwargs: Any) -> Any:
         if is_whole and len(args) == 4 and not kwargs and scope[_APPLY] is stock:

@@ -27,10 +27,13 @@ class Norm:
     # The stock module's type of result, for the types of the input and the weight that it accepts.
     result_types: dict[tuple[torch.dtype, torch.dtype], torch.dtype]
 
-    def apply(self, operators: Any, x: Tensor, weight: Any, bias: Any, **options: Any) -> Any:
+    def apply(
+        self, operators: Any, x: Tensor, weight: Any, bias: Any, eps: float, dtype: torch.dtype
+    ) -> Any:
         if self.centred:
-            return operators.layer_norm(x, weight, bias, **options)
-        result = operators.rms_norm(x, weight, weight_offset=self.weight_offset, **options)
+            return operators.layer_norm(x, weight, bias, eps=eps, out_dtype=dtype)
+        offset = self.weight_offset
+        result = operators.rms_norm(x, weight, eps=eps, weight_offset=offset, out_dtype=dtype)
         return in_layout_of(x, result)
 
 
@@ -45,7 +48,7 @@ def norm_forward(stock: Forward) -> Forward:
                 dtype = norm.result_types.get((x.dtype, (x if weight is None else weight).dtype))
                 eps = getattr(self, norm.eps_name)
                 if dtype is not None and isinstance(eps, float):
-                    return norm.apply(operators, x, weight, bias, eps=eps, out_dtype=dtype)
+                    return norm.apply(operators, x, weight, bias, eps, dtype)
         return stock(self, *args, **kwargs)
 
     return forward
@@ -110,7 +113,7 @@ def _find_norm(module: nn.Module) -> Norm | None:
         ]
         for centred, offset in forms:
             norm = Norm(eps_name, centred, offset, {})
-            expected = (norm.apply(_core, x, weight, bias, eps=_PROBE_EPS) for x in inputs)
+            expected = (norm.apply(_core, x, weight, bias, _PROBE_EPS, x.dtype) for x in inputs)
             if all(map(probe.agrees, results, expected)):
                 norm.result_types.update(_result_types(module, inputs[0], parameters))
                 return norm
