@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+import types
 from typing import Any
 
 import torch
@@ -15,20 +16,17 @@ from slantile.llm.evaluation import Speed
 def speed(model: Any, prompt: Tensor, new_tokens: int) -> Speed:
     """Times one `generate`: the prompt [1, length], and the median of the steps that follow."""
     prompt = prompt.to(model.device)
-    times = [time.perf_counter()]
-
-    def note_time(_: Tensor, scores: Tensor) -> Tensor:
-        scores[0, 0].item()  # This waits for a GPU to finish.
-        times.append(time.perf_counter())
-        return scores
-
+    # A streamer gets the prompt and then each token, once a GPU has finished with it. A logits
+    # processor, such as that of `min_new_tokens`, would add to the time of every step.
+    times: list[float] = []
+    clock = types.SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
     model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
-        eos_token_id=None,  # `min_new_tokens` would search the vocabulary at every step.
         max_new_tokens=new_tokens + 1,
+        eos_token_id=None,
         do_sample=False,
-        logits_processor=[note_time],
+        streamer=clock,
     )
     prefill, *steps = (end - start for start, end in itertools.pairwise(times))
     return Speed(prompt.shape[1] / prefill, 1 / statistics.median(steps))
