@@ -131,6 +131,19 @@ def test_the_callers_modes_do_not_hinder_recognition():
     assert not coverage(model, IDS).left
 
 
+def test_code_that_branches_on_the_name_of_the_attention_keeps_its_path():
+    """MiniMax M3's indexer, for one, selects keys only for sdpa and eager."""
+
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x if self.config._attn_implementation in ("eager", "sdpa") else -x
+
+    stock = build("llama")
+    stock.model.norm = type("Derived", (Branching,), {})()
+    stock.model.norm.config = stock.config
+    assert_agree(accelerate(copy.deepcopy(stock)), stock)
+
+
 def test_later_edits_take_effect():
     model, stock = pair()
     for each in (model, stock):

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from slantile import _core
 from slantile.torch.dispatch import autocast, operators_for
 from slantile.torch.hf import masks, probe
-from slantile.torch.hf.subclass import Forward, names_in, stock_class
+from slantile.torch.hf.subclass import Forward, names_in
 
 _STOCK_NAMES = ("sdpa", "eager")
 _BACKEND_FLAGS = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
@@ -152,12 +152,22 @@ def _recognise(module: nn.Module, stock_name: str) -> Attention | None:
     return Attention(stock_name, unsupported, has_softcap) if is_plain else None
 
 
+def _compares_name(method: object, stock_name: str) -> bool:
+    code = inspect.unwrap(method).__code__ if inspect.isfunction(method) else None
+    if code is None or "_attn_implementation" not in code.co_names:
+        return False
+    groups = (x for x in code.co_consts if isinstance(x, tuple | frozenset))
+    return any(stock_name in constants for constants in (code.co_consts, *groups))
+
+
 def _checks_name(module: nn.Module, stock_name: str) -> bool:
     """Whether the module's code would take another path if its attention had another name."""
-    members = vars(stock_class(module))
-    methods = [member for name, member in members.items() if name != "__init__"]
-    codes = [inspect.unwrap(method).__code__ for method in methods if inspect.isfunction(method)]
-    return any("_attn_implementation" in c.co_names and stock_name in c.co_consts for c in codes)
+    return any(
+        name != "__init__" and _compares_name(method, stock_name)
+        for kind in type(module).__mro__
+        if kind not in PreTrainedModel.__mro__
+        for name, method in vars(kind).items()
+    )
 
 
 def take_over(modules: list[nn.Module]) -> None:
