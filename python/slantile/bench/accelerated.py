@@ -29,6 +29,10 @@ _ALLOWED_ERRORS = {"float32": 1e-3, "bfloat16": 0.1}
 _WORDS = topics["execmodel"].split()
 
 
+def _sharing_weights(model: Any) -> Any:
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
 class _Models:
     """The accelerated model, and the stock one in each of `stock_dtypes`, float32 first."""
 
@@ -42,9 +46,14 @@ class _Models:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         load = getattr(transformers, maker).from_pretrained
         stock = {each: load(name, dtype=getattr(torch, each)) for each in stock_dtypes}
-        shared = {id(parameter): parameter for parameter in stock[dtype].parameters()}
-        self.models = [("slantile", dtype, accelerate(copy.deepcopy(stock[dtype], shared)))]
-        self.models += [(f"stock {SHORT_NAMES[each]}", each, stock[each]) for each in stock]
+        self.models = [("slantile", dtype, accelerate(_sharing_weights(stock[dtype])))]
+        for each, model in stock.items():
+            self.models.append((f"stock {SHORT_NAMES[each]}", each, model))
+            # On a CPU, transformers' loop over the experts can be faster than its default.
+            if hasattr(model.config, "num_local_experts"):
+                looping = _sharing_weights(model)
+                looping.set_experts_implementation("eager")
+                self.models.append((f"stock {SHORT_NAMES[each]}, eager", each, looping))
 
     def prompt(self, length: int) -> "Tensor":
         ids: Tensor = self.tokenizer(" ".join(_WORDS), return_tensors="pt").input_ids[:, :length]
