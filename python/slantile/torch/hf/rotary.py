@@ -174,6 +174,7 @@ def _rotates_halves(apply: Forward, spare_columns: int) -> bool:
 
 
 def _rotate(operators: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    """The result has the layout of `x`, as that of the stock function has."""
     if x.is_contiguous():
         return operators.rope(x, cos, sin)
     if operators is _core:
