@@ -8,11 +8,12 @@ from typing import Any
 from slantile import llm
 
 PASSAGE = (
-    "The harbour lay under a thin fog when the first boats came back. Their crews unloaded crates of "
-    "herring onto the quay, where a clerk weighed each one and wrote a number in a green book. By "
-    "seven the market had opened, and buyers from the inland towns were arguing about the price of "
-    "ice. An old crane, which nobody had oiled since spring, groaned whenever the wind turned west. "
-    "Children ran between the carts on their way to school, and a cat slept through all of it."
+    "The harbour lay under a thin fog when the first boats came back. Their crews unloaded crates"
+    " of herring onto the quay, where a clerk weighed each one and wrote a number in a green "
+    "book. By seven the market had opened, and buyers from the inland towns were arguing about "
+    "the price of ice. An old crane, which nobody had oiled since spring, groaned whenever the "
+    "wind turned west. Children ran between the carts on their way to school, and a cat slept "
+    "through all of it."
 )
 TASKS: dict[str, tuple[str, float]] = {
     "repeat a passage": (f"Repeat this text exactly, word for word:\n\n{PASSAGE}", 0),

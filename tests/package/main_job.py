@@ -35,6 +35,8 @@ with tempfile.TemporaryDirectory() as elsewhere:
     assert blas.parent == package
     assert ctypes.CDLL(blas).cblas_sgemm
     report = json.loads(slantile("bench", "--shape", "64x256x256", "--rounds", "1", "--json"))
+    model = Path(__file__).resolve().parents[1] / "python/fixtures/0.2.0/w4a8"
+    assert json.loads(slantile("generate", model, "Line", "--tokens", "3", "--json"))["tokens"] > 0
 
 (row,) = report["suites"]["matmul"]["rows"]
 assert row["contenders"] and all(each["right"] for each in row["contenders"])

@@ -352,6 +352,17 @@ def test_a_client_that_leaves_frees_its_cache(model, stream):
         assert sequence.finish_reason is None and not up.scheduler._kept
 
 
+def test_a_reply_keeps_its_place_until_it_has_been_read(up):
+    """It is larger than the sockets' buffers."""
+    asked = {"prompt": [1] * 1000, "echo": True, "logprobs": 20, "max_tokens": 0, "n": 20}
+    with contextlib.closing(up.send("/v1/completions", asked)) as connection:
+        response = connection.getresponse()
+        assert up.fetch("/health")[0] == 200
+        assert up.server.choices.held == 20
+        assert len(response.read()) > 10**7
+    wait_until(up.is_idle)
+
+
 def test_a_failed_step_ends_its_requests_and_not_the_server(up):
     asked = {"model": "tiny/m", "prompt": "a"}
     up.decoder.error = MemoryError("out of memory")

@@ -28,7 +28,7 @@ from slantile.server.engine import Engine, Events
 from slantile.server.replies import Formatter, Spelling
 from slantile.server.requests import ApiError, Request, parse
 
-# The prompts' tokens and the log-probabilities of all requests that have been accepted.
+# The weight of all requests that have been accepted.
 MOST_HELD = 2**22
 _BODY_SECONDS = 30
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -137,6 +137,15 @@ async def _stream(request: Request, events: Events, formatter: Formatter, send: 
     await write(*usage, "[DONE]", more=False)
 
 
+async def _send_whole(request: Request, events: Events, formatter: Formatter, send: Send) -> None:
+    replies = dict([await _next_piece(events) for _ in request.sequences])
+    whole = _json(formatter.with_usage([formatter.choice(i, replies[i]) for i in sorted(replies)]))
+    await send({"type": "http.response.start", "status": 200, "headers": whole.raw_headers})
+    # A second message waits until the client has read the first, so its memory stays counted.
+    await send({"type": "http.response.body", "body": whole.body, "more_body": True})
+    await send({"type": "http.response.body"})
+
+
 class Server(uvicorn.Server):
     """`run([listener])` serves until SIGTERM, or until `should_exit` is set."""
 
@@ -154,7 +163,7 @@ class Server(uvicorn.Server):
         self.session, self.engine = session, Engine(session.scheduler)
         self.most_bytes = max(2**20, 16 * session.limits.longest)
         self.choices = _Allowance(queue, "choices")
-        self.values = _Allowance(MOST_HELD, "prompt tokens and log-probabilities")
+        self.values = _Allowance(MOST_HELD, "tokens of prompts and log-probabilities")
         self._name, self._grace = name, grace
         self._card = {"id": name, "object": "model", "created": int(time.time())}
         self._card["owned_by"] = "slantile"
@@ -239,10 +248,8 @@ class Server(uvicorn.Server):
             formatter = self._formatter(request)
             if request.stream:
                 await _stream(request, events, formatter, send)
-                return
-            replies = dict([await _next_piece(events) for _ in request.sequences])
-            choices = [formatter.choice(index, replies[index]) for index in sorted(replies)]
-            await _json(formatter.with_usage(choices))(scope, receive, send)
+            else:
+                await _send_whole(request, events, formatter, send)
 
     async def _completions(self, _: HttpRequest) -> Any:
         """A request holds its place until its last byte is sent, so the response does it all."""

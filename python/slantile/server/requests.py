@@ -68,8 +68,8 @@ class Request:
     include_usage: bool
 
     def weight(self) -> int:
-        """The most tokens and log-probabilities that it makes the server hold."""
-        per_token = 0 if self.options.logprobs is None else self.options.logprobs + 1
+        """The most that it makes the server hold, in tokens. A log-probability counts as four."""
+        per_token = 0 if self.options.logprobs is None else 4 * (self.options.logprobs + 1)
         return sum(
             each.prompt_length + per_token * (each.end - (0 if self.echo else each.prompt_length))
             for each in self.sequences
