@@ -98,10 +98,7 @@ class _Run:
 
     def seconds(self) -> float:
         job = self._job
-        if job.new:
-            self._truncate(job.prompt)
-        else:
-            self._caches = [self._decoder.new_cache()]
+        self._truncate(job.prompt if job.new else 0)
         start = time.perf_counter()
         for count in [1] * job.new or [job.prompt]:
             self._logits = self._feed(count)
