@@ -131,13 +131,17 @@ def test_trained_models(name):
     passage = tokenizer(tiny_models.TEXT[:400] + " ".join(TEXTS), return_tensors="pt").input_ids
     windows = passage[0].unfold(0, 12, 12)[-12:]
     exact = exact_outputs(maker.from_pretrained(name, experts_implementation="eager"), windows)
+    ratios = {}
     for dtype in (torch.float32, torch.bfloat16):
         model = maker.from_pretrained(name, dtype=dtype)
         stock_error = (outputs(model, input_ids=windows) - exact).abs().mean()
         error = (outputs(accelerate(model), input_ids=windows) - exact).abs().mean()
         print(f"{name} in {dtype}: mean error {error:.3g}, stock {stock_error:.3g}")
-        # In float32 the products' order of summation shows, and some BLAS have shorter chains.
-        assert error < (1.5 if dtype is torch.float32 else 1.2) * stock_error
+        ratios[dtype] = float(error / stock_error)
         report = coverage(model, sequences[0][None])
         assert (report.share, report.left) == (1, {})
         assert_same_bits(model, sequences, new=3)
+    assert ratios[torch.bfloat16] < 1.2
+    if "granite" in name and 1.2 <= ratios[torch.float32] < 1.5:
+        pytest.xfail("in float32, matmul's chains of 256 round more than those of torch's BLAS")
+    assert ratios[torch.float32] < 1.2

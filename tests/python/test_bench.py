@@ -248,7 +248,12 @@ def test_rows_are_chosen_by_name_and_type(capsys):
     assert capsys.readouterr().out == "matmul 1x4096x14336 f16\nmatmul 64x64x64 f16\n"
     assert main(["bench", "--list", "--full"]) == 0
     names = capsys.readouterr().out.splitlines()
-    assert {name.split()[0] for name in names} == set(suite.SUITES) - {"dist", "cuda", "model"}
+    assert {name.split()[0] for name in names} == set(suite.SUITES) - {
+        "dist",
+        "cuda",
+        "model",
+        "accelerate",
+    }
     assert len(set(names)) == len(names)
 
 

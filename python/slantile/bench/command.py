@@ -95,7 +95,7 @@ def _default_suites(full: bool) -> list[str]:
     if launched_rank() is not None:
         return ["dist"]
     return (
-        [name for name in suite.SUITES if name not in ("dist", "cuda", "model")]
+        [name for name in suite.SUITES if name not in ("dist", "cuda", "model", "accelerate")]
         if full
         else ["matmul"]
     )

@@ -27,6 +27,7 @@ SUITES = {
     "plans": "untuned plans against tuned ones",
     "orders": "the three tile orders",
     "model": "a whole model on the decoder, beside llama.cpp; only when named",
+    "accelerate": "downloaded models after accelerate, beside stock ones; only when named",
     "cuda": "the CUDA kernels beside cuBLAS and torch; only when named",
     "dist": "the tensor-parallel operators; the default under mpirun or torchrun, and only there",
 }

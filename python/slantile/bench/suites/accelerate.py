@@ -1,4 +1,4 @@
-"""The model suite's rows for `accelerate`. They download trained models from Hugging Face."""
+"""Trained models from Hugging Face after `accelerate`, beside stock transformers."""
 
 import copy
 import functools
@@ -118,6 +118,6 @@ def embed(session: Session, dtype: str) -> Result:
 def rows() -> Iterator[Row]:
     for short, name in _DECODERS.items():
         for phase in (prefill, decode):
-            build, label = functools.partial(phase, name), f"accelerate-{short}-{phase.__name__}"
-            yield Row(label, build, ("bfloat16", "float32"), default=False)
-    yield Row("accelerate-minilm", embed, ("float32",), default=False)
+            build, label = functools.partial(phase, name), f"{short}-{phase.__name__}"
+            yield Row(label, build, ("bfloat16", "float32"), default=short == "135m")
+    yield Row("minilm", embed, ("float32",))
