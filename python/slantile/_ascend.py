@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 from slantile import _core
@@ -12,7 +11,7 @@ from slantile._files import read_json_object
 from slantile._formats import FORMATS
 from slantile._quant import Quantized
 from slantile._reader import Reader, StoredSite
-from slantile._tensors import FLOATS, Array, TensorFiles
+from slantile._tensors import FLOATS, Array, TensorFiles, bfloat16
 
 DESCRIPTION = "quant_model_description.json"
 _INT4, _MXFP4, _INT8 = "W4A4_FLATQUANT_DYNAMIC", "W4A4_MXFP4_FLATQUANT", "W8A8_DYNAMIC"
@@ -118,5 +117,5 @@ class AscendReader(Reader):
     def parts(self, name: str, shape: Sequence[int]) -> list[Array]:
         if self._kinds.get(name) == _INT8:
             codes, scales = self._integers(name, shape)
-            return [(codes * scales).astype(ml_dtypes.bfloat16)]
+            return [(codes * scales).astype(bfloat16())]
         return super().parts(name, shape)

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from slantile._architectures import BLOCKS, EMBEDDING, FINAL_NORM
@@ -28,6 +27,13 @@ HEADER_TYPES = {
 _TYPES = {code: name for name, code in HEADER_TYPES.items()}
 
 Array = np.ndarray[Any, Any]
+
+
+def bfloat16() -> Any:
+    """Importing ml_dtypes takes up to half a second, and a quantised model does not need it."""
+    import ml_dtypes
+
+    return ml_dtypes.bfloat16
 
 
 class Entry(NamedTuple):
@@ -90,20 +96,28 @@ class TensorFiles:
         self.unread.discard(name)
         return entry
 
-    def mapped(self, name: str, shape: Sequence[int] | None, dtypes: Sequence[str] | None) -> Array:
-        """A view of the file. Writing to it does not change the file."""
-        entry, path = self.take(name, shape, dtypes), self.files[name]
+    def _view(self, name: str, entry: Entry) -> Array:
+        """bfloat16 comes as its bits."""
+        path = self.files[name]
         if (memory := self._maps.get(path)) is None:
             with path.open("rb") as file:
                 memory = self._maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        dtype = ml_dtypes.bfloat16 if entry.dtype == "bfloat16" else entry.dtype
+        dtype = "uint16" if entry.dtype == "bfloat16" else entry.dtype
         values: Array = np.frombuffer(memory, dtype, math.prod(entry.shape), entry.start)
         # Old writers did not align a tensor even to its elements.
         return (values if values.flags.aligned else values.copy()).reshape(entry.shape)
 
+    def mapped(self, name: str, shape: Sequence[int] | None, dtypes: Sequence[str] | None) -> Array:
+        """A view of the file. Writing to it does not change the file."""
+        values = self._view(name, entry := self.take(name, shape, dtypes))
+        return values.view(bfloat16()) if entry.dtype == "bfloat16" else values
+
     def floats(self, name: str, shape: Sequence[int] | None) -> Array:
         """A copy in float32, for small tensors."""
-        return self.mapped(name, shape, FLOATS).astype(np.float32)
+        values = self._view(name, entry := self.take(name, shape, FLOATS))
+        if entry.dtype == "bfloat16":
+            return (values.astype(np.uint32) << 16).view(np.float32)
+        return values.astype(np.float32)
 
     def factors(self, left: str, right: str, size: int) -> tuple[Array, Array]:
         """The two Kronecker factors of a transform of `size` channels, in float32."""

@@ -9,7 +9,16 @@
 namespace slantile::python::numpy {
 namespace {
 
-int bfloat16_number = NPY_NOTYPE;  // given out by NumPy when ml_dtypes registers the type
+/// NumPy gives out this number when ml_dtypes registers the type. Importing that takes up to half a
+/// second, so it waits until the type is needed.
+int bfloat16_number() {
+  static int number = NPY_NOTYPE;
+  if (number == NPY_NOTYPE) {
+    const nb::object bfloat16 = nb::module_::import_("ml_dtypes").attr("bfloat16");
+    number = nb::cast<int>(nb::module_::import_("numpy").attr("dtype")(bfloat16).attr("num"));
+  }
+  return number;
+}
 
 PyArrayObject* raw(nb::handle array) { return reinterpret_cast<PyArrayObject*>(array.ptr()); }
 
@@ -20,16 +29,17 @@ nb::object checked(PyObject* object) {
 
 int number_of(DType dtype) {
   // The numbers are in the order of DType.
-  const std::array<int, 13> numbers = {
-      bfloat16_number, NPY_FLOAT16, NPY_FLOAT32, NPY_FLOAT64, NPY_BOOL,  NPY_INT8,  NPY_UINT8,
-      NPY_INT16,       NPY_UINT16,  NPY_INT32,   NPY_UINT32,  NPY_INT64, NPY_UINT64};
-  return numbers.at(static_cast<size_t>(dtype));
+  const std::array<int, 13> numbers = {NPY_NOTYPE, NPY_FLOAT16, NPY_FLOAT32, NPY_FLOAT64, NPY_BOOL,
+                                       NPY_INT8,   NPY_UINT8,   NPY_INT16,   NPY_UINT16,  NPY_INT32,
+                                       NPY_UINT32, NPY_INT64,   NPY_UINT64};
+  return dtype == DType::bf16 ? bfloat16_number() : numbers.at(static_cast<size_t>(dtype));
 }
 
 std::optional<DType> dtype_of(int number) {
   if (number == NPY_LONGLONG) return DType::i64;
   if (number == NPY_ULONGLONG) return DType::u64;
-  for (int index = 0; index <= static_cast<int>(DType::u64); ++index) {
+  // bfloat16 comes last, so that the other types do not import ml_dtypes.
+  for (int index = static_cast<int>(DType::u64); index >= 0; --index) {
     if (number_of(static_cast<DType>(index)) == number) return static_cast<DType>(index);
   }
   return std::nullopt;
@@ -39,9 +49,6 @@ std::optional<DType> dtype_of(int number) {
 
 void initialize() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
-  const nb::object bfloat16 = nb::module_::import_("ml_dtypes").attr("bfloat16");
-  bfloat16_number =
-      nb::cast<int>(nb::module_::import_("numpy").attr("dtype")(bfloat16).attr("num"));
 }
 
 bool is_array(nb::handle object) { return PyArray_Check(object.ptr()); }
