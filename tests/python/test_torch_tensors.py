@@ -37,6 +37,25 @@ def test_lazy_negation():
         st.matmul(torch.ones(3, 3), torch.ones(3, 3), out=x)
 
 
+def freed(offset):
+    view = torch.ones(5000)[offset : offset + 4].view(2, 2)
+    view.untyped_storage().resize_(0)
+    return view
+
+
+@pytest.mark.parametrize("offset", [0, 1, 4096])
+def test_a_tensor_whose_storage_was_freed(offset):
+    x = torch.ones(2, 2)
+    for call in (lambda: st.matmul(freed(offset), x), lambda: st.matmul(x, x, out=freed(offset))):
+        with pytest.raises(TypeError, match="memory"):
+            call()
+
+
+def test_a_result_with_many_axes():
+    x = torch.ones(1, 2, 1, 2, 1, 2, 3, 3)
+    assert torch.equal(st.matmul(x, x), x @ x)
+
+
 def fake_tensor():
     with torch._subclasses.FakeTensorMode():
         return torch.ones(2, 2)

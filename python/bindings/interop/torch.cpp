@@ -49,6 +49,7 @@ struct Torch {
   nb::object requires_grad = interned("requires_grad");
   nb::object current_level = interned("_current_level");
   nb::object is_neg = interned("is_neg");
+  nb::object storage_offset = interned("storage_offset");
   nb::object empty_keywords = nb::make_tuple(interned("dtype"), interned("device"));
 };
 
@@ -83,6 +84,17 @@ void refuse_derivatives(nb::handle tensor, std::string_view name, Access access)
   }
   if (forward && !nb::object(loaded->forward_ad.attr("unpack_dual")(tensor)[1]).is_none()) {
     refuse(Error::Kind::value, name, "has a forward-mode derivative, which this call would lose");
+  }
+}
+
+/// torch adds a tensor's offset to its storage's address even if that is null, as after
+/// `untyped_storage().resize_(0)`. No offset reaches 2^40 bytes, so higher addresses need no check.
+void refuse_freed(nb::handle tensor, std::string_view name, const Array& array) {
+  const auto address = reinterpret_cast<uintptr_t>(array.data);
+  if (address == 0 || address >= uintptr_t{1} << 40) return;
+  const auto offset = nb::cast<int64_t>(tensor.attr(loaded->storage_offset)());
+  if (address == static_cast<uintptr_t>(offset * size_of(array.dtype))) {
+    refuse(Error::Kind::type, name, "has no memory behind it; expected an array in CPU memory");
   }
 }
 
@@ -122,13 +134,15 @@ Array import(nb::handle tensor, std::string_view name, Access access) {
   }
   const nb::object values = negated ? tensor.attr("resolve_neg")() : nb::borrow(tensor);
   Array array = view(values, name);
+  refuse_freed(values, name, array);
   array.object = values;
   array.library = Library::torch;
   return array;
 }
 
 nb::object empty(const Array& like, std::span<const int64_t> shape, DType dtype) {
-  if (like.device != kCpu) {
+  constexpr size_t kFewAxes = 6;
+  if (like.device != kCpu || shape.size() > kFewAxes) {
     nb::list sizes;
     for (const int64_t size : shape) sizes.append(size);
     return like.object.attr("new_empty")(
@@ -136,17 +150,17 @@ nb::object empty(const Array& like, std::span<const int64_t> shape, DType dtype)
   }
   // torch parses empty(2, 3) in little over half the time of empty((2, 3)).
   const size_t count = std::max<size_t>(shape.size(), 1);
-  const nb::object arguments = nb::steal(PyTuple_New(static_cast<Py_ssize_t>(count + 2)));
-  if (!arguments.is_valid()) throw nb::python_error();
-  PyObject** slots = &PyTuple_GET_ITEM(arguments.ptr(), 0);
-  if (shape.empty()) slots[0] = nb::tuple().release().ptr();
+  const nb::object scalar = shape.empty() ? nb::tuple() : nb::object();
+  std::array<nb::object, kFewAxes> sizes;
+  std::array<PyObject*, kFewAxes + 2> slots{scalar.ptr()};
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    slots[axis] = nb::int_(shape[axis]).release().ptr();
+    sizes.at(axis) = nb::int_(shape[axis]);
+    slots.at(axis) = sizes.at(axis).ptr();
   }
-  slots[count] = loaded->dtypes.at(static_cast<size_t>(dtype)).inc_ref().ptr();
-  slots[count + 1] = loaded->cpu.inc_ref().ptr();
+  slots.at(count) = loaded->dtypes.at(static_cast<size_t>(dtype)).ptr();
+  slots.at(count + 1) = loaded->cpu.ptr();
   PyObject* tensor =
-      PyObject_Vectorcall(loaded->empty.ptr(), slots, count, loaded->empty_keywords.ptr());
+      PyObject_Vectorcall(loaded->empty.ptr(), slots.data(), count, loaded->empty_keywords.ptr());
   if (tensor != nullptr) return nb::steal(tensor);
   if (PyErr_ExceptionMatches(PyExc_RuntimeError) == 0) throw nb::python_error();
   PyErr_Clear();  // torch's allocator fails with a RuntimeError
