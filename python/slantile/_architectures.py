@@ -438,6 +438,8 @@ def describe(fields: Mapping[str, Any], path: Path) -> Model:
         raise config.refuse("num_key_value_heads", f"a divisor of the {heads} heads")
     if (count := config.size("num_hidden_layers")) > _MOST_BLOCKS:
         raise config.refuse("num_hidden_layers", f"at most {_MOST_BLOCKS}")
+    if config.number("rms_norm_eps") < 0:
+        raise config.refuse("rms_norm_eps", "0 or more")
 
     def block(index: int, window: int | None) -> Block:
         prefix = f"{BLOCKS}.{index}."

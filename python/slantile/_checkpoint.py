@@ -11,10 +11,11 @@ from slantile._files import file_in, first_bytes, read_json_object, sha256
 from slantile._formats import FORMATS, weight_format
 from slantile._quant import PackedExperts, PackedQuantized, Quantized
 from slantile._reader import Reader, StoredSite, StoredTable
-from slantile._tensors import TensorFiles
+from slantile._tensors import Array, TensorFiles
 
 MANIFEST = "slantile.json"
 OUTER = "outer.safetensors"
+SCALES = "channel-scales.safetensors"
 FORMAT = "slantile-model"
 VERSION = 2
 # The quant_method in config.json, by which transformers finds its loader.
@@ -161,6 +162,7 @@ class CheckpointReader(Reader):
                 pool.map(lambda file: _verified(folder, file[0], file[1], listed_by), files)
             )
         super().__init__(TensorFiles(folder, paths))
+        self._scales, self._path = fields.get("channel_scales"), listed_by
         self._listing = Listing(fields, listed_by, self.description)
 
     def sites(self) -> Iterator[StoredSite]:
@@ -168,3 +170,13 @@ class CheckpointReader(Reader):
 
     def table(self) -> StoredTable | None:
         return self._listing.table(self.tensors)
+
+    def channel_scales(self) -> dict[str, Array]:
+        if self._scales is None:
+            return {}
+        stored = TensorFiles(
+            self.folder, [_verified(self.folder, SCALES, self._scales, self._path)]
+        )
+        sites = (site for block in self.description.blocks for site in block.sites)
+        firsts = (site.layers[0] for site in sites if not site.layers[0].experts)
+        return {first.name: stored.floats(first.name, [first.inputs]) for first in firsts}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from slantile._architectures import read_fields, read_model
 from slantile._ascend import DESCRIPTION, AscendReader
-from slantile._checkpoint import MANIFEST, OUTER, CheckpointReader, field, read_manifest
+from slantile._checkpoint import MANIFEST, OUTER, SCALES, CheckpointReader, field, read_manifest
 from slantile._files import file_in, read_json_object, sha256
 from slantile._reader import Reader
 from slantile._tensors import TensorFiles
@@ -175,9 +175,9 @@ def complete_snapshot(name: str, folder: Path) -> Path:
 
     read_model(folder)
     offline = False
-    with _hub_errors(name):
+    with _hub_errors(name), huggingface_hub.utils.disable_progress_bars():
         try:
-            fetch([*_SUPPORT_PATTERNS, *_FOREIGN, MANIFEST, DESCRIPTION, "*.index.json"])
+            fetch([*_SUPPORT_PATTERNS, *_FOREIGN, MANIFEST, SCALES, DESCRIPTION, "*.index.json"])
         except huggingface_hub.errors.LocalEntryNotFoundError:
             # If transformers filled the cache, it left out the small files that it did not need.
             offline = True

@@ -53,7 +53,16 @@ class Reader:
         """The embedding, if it is quantised."""
         return None
 
+    def channel_scales(self) -> dict[str, Array]:
+        """By a group's first layer, the scales that quantising has put on its input, if known."""
+        return {}
+
     def parts(self, name: str, shape: Sequence[int]) -> list[Array]:
-        """The stored arrays whose rows in turn are those of a parameter that is not quantised."""
+        """The stored arrays whose rows in turn are those of a parameter that is not quantised.
+
+        A matrix is mapped, and a vector is copied to float32.
+        """
+        if len(shape) == 1:
+            return [self.tensors.floats(name, shape)]
         stored = self.description.stored_as(name, tuple(shape), self.tensors)
         return [self.tensors.mapped(*part, FLOATS) for part in stored.items()]

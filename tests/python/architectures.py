@@ -3,8 +3,7 @@
 import pytest
 
 torch = pytest.importorskip("torch")
-# Fewer models use the interfaces for attention and experts in transformers 4.
-transformers = pytest.importorskip("transformers", minversion="5")
+transformers = pytest.importorskip("transformers")
 
 import slantile as st  # noqa: E402
 

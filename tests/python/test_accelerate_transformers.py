@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import io
+import sys
 import weakref
 
 import pytest
@@ -443,3 +444,26 @@ def test_coverage_counts_the_same_work_before_and_after():
     ours, theirs = (coverage(model, IDS) for model in pair("mixtral"))
     assert ours.total == pytest.approx(theirs.total, rel=0.01)
     assert {"aten.mm", "aten.topk", "aten.rsqrt", "aten.silu"} <= theirs.left.keys()
+
+
+def test_a_model_with_disk_offload(tmp_path):
+    pytest.importorskip("accelerate")
+    stock = build("llama")
+    stock.save_pretrained(tmp_path / "model")
+    places = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.norm"), "cpu")
+    places |= {"model.layers": "disk", "lm_head": "disk"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "model", device_map=places, offload_folder=tmp_path / "offload"
+    )
+    assert model.model.layers[0].mlp.up_proj.weight.is_meta
+    report = coverage(accelerate(model), IDS)
+    assert (report.share, report.left) == (1, {})
+    assert torch.equal(outputs(model, input_ids=IDS), outputs(accelerate(stock), input_ids=IDS))
+
+
+def test_an_old_transformers_keeps_all_but_its_linear_layers(monkeypatch):
+    model = build("llama")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.56.0")
+    report = coverage(accelerate(model), IDS)
+    assert 0.5 < report.share < 1
+    assert report.left

@@ -25,7 +25,6 @@ VARIANTS = [
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_a_description_agrees_with_transformers(kind, tmp_path):
-    tiny.skip_unless_supported(kind)
     for variant in VARIANTS:
         fields = {"model_type": kind, "num_hidden_layers": 2} | variant
         (tmp_path / "config.json").write_text(json.dumps(fields))
@@ -37,8 +36,7 @@ def test_a_description_agrees_with_transformers(kind, tmp_path):
         assert (ours.eps, ours.tied) == (config.rms_norm_eps, config.tie_word_embeddings)
         assert ours.positions == config.max_position_embeddings
         assert ours.attention_scale == layers[0].self_attn.scaling
-        if hasattr(config, "rope_parameters"):
-            assert ours.rope == config.rope_parameters
+        assert ours.rope == config.rope_parameters
         everywhere = config.sliding_window if kind in ("mistral", "mixtral") else None
         windows = [getattr(layer.self_attn, "sliding_window", everywhere) for layer in layers]
         assert [block.window for block in ours.blocks] == windows

@@ -20,10 +20,6 @@ from slantile._architectures import ARCHITECTURES, EMBEDDING
 from slantile.cli import main
 from slantile.models import loading
 
-needs_transformers_5 = pytest.mark.skipif(
-    transformers.__version__.startswith("4."), reason="from_pretrained needs transformers 5"
-)
-
 
 def made(factory, kind, formats):
     folder = factory.mktemp(kind)
@@ -139,7 +135,6 @@ def test_a_gpu_gets_dequantised_what_it_has_no_kernel_for(either):
     assert typical_distance(logits(model), logits(models.load(either))) < 1e-3
 
 
-@needs_transformers_5
 def test_from_pretrained_gives_the_model_of_load(either, tmp_path):
     load = transformers.AutoModelForCausalLM.from_pretrained
     model, info = load(either, output_loading_info=True)
@@ -157,7 +152,6 @@ def test_from_pretrained_gives_the_model_of_load(either, tmp_path):
         load(either, num_hidden_layers=3)
 
 
-@needs_transformers_5
 def test_from_pretrained_fetches_the_rest_of_the_same_commit(dense, hub):
     hub.publish("owner/name", dense)
     for name in ("config.json", "outer.safetensors"):  # what transformers itself would fetch

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import stat
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -276,3 +277,13 @@ def test_tune_finds_the_layers_that_transformers_builds(succeed, model_type, fie
 def test_bad_configs(fail, text, cause):
     Path("config.json").write_text(text)
     assert cause in fail("tune --config config.json")
+
+
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_a_closed_output_is_silent(stream, monkeypatch, capsys):
+    monkeypatch.setattr(sys, stream, None)
+    assert main(
+        ["info"] if stream == "stdout" else ["matmul", "a.npy", "a.npy", "-o", "c.npy"]
+    ) == (stream == "stderr")
+    getattr(sys, stream).close()
+    assert capsys.readouterr() == ("", "")

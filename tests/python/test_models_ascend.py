@@ -3,9 +3,9 @@
 import pytest
 from tiny_checkpoints import DESCRIPTION, INT4, MXFP4
 from tiny_checkpoints import write_ascend as write
-from tiny_models import distance, edit_json, logits, torch
+from tiny_models import decoded, distance, edit_json, logits, torch
 
-from slantile import models
+from slantile import llm, models
 from slantile.torch import FlatQuantLinear
 
 
@@ -23,6 +23,29 @@ def test_a_mixed_checkpoint_loads(kind, format, clip, tmp_path):
     assert distance(logits(models.load(tmp_path, simulate=True)), logits(model)) < 0.02
     weights = (m.model.layers[0].mlp.down_proj.weight.float() for m in (model, original))
     assert distance(*weights) < 0.01
+
+
+def test_what_the_exporter_may_add_or_leave_out_changes_nothing(tmp_path):
+    """Types for a layer's other tensors, zero biases of norms, and a right factor of identity."""
+    name = "model.layers.0.self_attn.o_proj.right_trans"
+
+    def vary(tensors):
+        del tensors[name]
+        tensors["model.norm.bias"] = torch.zeros(64)
+
+    write(tmp_path / "plain", INT4, lambda tensors: tensors.update({name: torch.eye(8)}))
+    write(tmp_path / "varied", INT4, vary)
+    kinds = {"model.layers.0.self_attn.q_proj.left_trans": "FLOAT_FLATQUANT"}
+    edit_json(tmp_path / "varied" / DESCRIPTION, lambda d: d.update(kinds))
+    expected = logits(models.load(tmp_path / "plain"))
+    assert torch.equal(logits(models.load(tmp_path / "varied")), expected)
+    assert torch.equal(decoded(llm.load(tmp_path / "varied", "float32")), expected)
+
+
+def test_a_norms_bias_is_never_ignored(tmp_path):
+    write(tmp_path, INT4, lambda tensors: tensors.update({"model.norm.bias": torch.ones(64)}))
+    with pytest.raises(ValueError, match=r"model\.norm\.bias is not zero"):
+        llm.load(tmp_path)
 
 
 def test_the_zero_point_of_8_bit_weights_is_refused_too(tmp_path):

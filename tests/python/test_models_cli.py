@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from tiny_models import TEXT, build, contents, edit_json, save
+from tiny_models import TEXT, build, contents, edit_json, save, torch
 
 from slantile.cli import main
 
@@ -170,6 +170,11 @@ def test_bad_input_gives_one_line_and_changes_nothing(run, hub, command, message
     assert (out, err.count("\n")) == ("", 1)
     assert message in err
     assert contents(".") == before
+
+
+def test_too_little_memory_is_one_line(run, monkeypatch):
+    monkeypatch.setattr(torch, "cat", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    assert run(f"quantize source -o new {QUICK}", 1).err == "slantile: error: out of memory\n"
 
 
 @pytest.mark.model

@@ -1,6 +1,8 @@
-"""What version 0.2.0 saved opens whole, and gives the results that it gave then."""
+"""What a released version saved opens whole, and gives the results that it gave then."""
 
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ from safetensors.numpy import load_file
 from support import assert_same_bits
 
 import slantile as st
+from slantile import llm
 
 FOLDER = Path(__file__).parent / "fixtures" / "0.2.0"
 RESULTS = load_file(FOLDER / "results.safetensors")
@@ -65,3 +68,25 @@ def test_checkpoints(scheme):
         layer = model.get_submodule(name)
         assert_same_bits(layer(torch.tensor(X[:, : layer.in_features])).numpy(), result)
     assert models.load_tokenizer(FOLDER / scheme)("Hi").input_ids == [39, 72]
+
+
+@pytest.mark.parametrize("name", ["dense", "experts"])
+def test_checkpoints_of_version_2(name):
+    folder = FOLDER.with_name("0.3.0")
+    results, model = load_file(folder / "results.safetensors"), llm.load(folder / name, "float32")
+    (logits,) = model.forward([(model.new_cache(), results["tokens"][0])], all_logits=True)
+    assert_same_bits(logits, results[name][0])
+
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("transformers")
+    from slantile import models
+
+    logits = models.load(folder / name)(torch.tensor(results["tokens"])).logits
+    assert_same_bits(logits.numpy(), results[name])
+
+
+def test_a_quantised_model_loads_without_the_slow_imports():
+    folder = FOLDER.with_name("0.3.0") / "experts"
+    code = f"import sys; from slantile import llm; llm.load({str(folder)!r}); print(*sys.modules)"
+    found = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"ml_dtypes", "torch", "huggingface_hub"} & set(found)

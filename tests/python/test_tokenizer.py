@@ -37,9 +37,6 @@ TEMPLATE = """{{ bos_token }}
 {%- if add_generation_prompt %}assistant:{% endif %}
 """
 TOOLS = [{"type": "function", "function": {"name": "é<", "description": "b"}}]
-is_five = pytest.mark.skipif(
-    transformers.__version__.startswith("4."), reason="transformers 4 splits text by other rules"
-)
 
 
 def byte_level(folder):
@@ -140,7 +137,6 @@ LLAMA = {"tokenizer_class": "LlamaTokenizer"}
 ADDED = {"400": {"content": "<think>", "special": False, "lstrip": True, "normalized": False}}
 
 
-@is_five
 @pytest.mark.parametrize(
     ("files", "settings"),
     [
@@ -193,7 +189,6 @@ def test_files_saved_on_windows(files, tmp_path):
 
 
 @pytest.mark.model
-@is_five
 def test_a_real_model():
     from slantile import _folders
 

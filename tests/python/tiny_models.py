@@ -26,16 +26,10 @@ MULTIPLIERS |= {"residual_multiplier": 0.7, "logits_scaling": 3.0}
 STOCK = {"dtype": torch.float32, "experts_implementation": "eager"}
 
 
-def skip_unless_supported(kind):
-    if kind in MIXTURES and int(transformers.__version__.partition(".")[0]) < 5:
-        pytest.skip("a mixture of experts needs transformers 5")
-
-
 def build(kind="llama", **fields):
     """Its norms have outliers, as trained models do. Sizes are odd, and no multiples of 32."""
     sizes = {"hidden_size": 48, "intermediate_size": 75, "num_hidden_layers": 2, "vocab_size": 260}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128}
-    skip_unless_supported(kind)
     if kind in MIXTURES:
         sizes |= MIXTURES[kind] | {"num_experts_per_tok": 3}
     if kind.startswith("granite"):

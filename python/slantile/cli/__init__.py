@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 import slantile as st
@@ -30,6 +31,8 @@ COMMANDS = {
     "serve": ("slantile.cli.serve", "answer OpenAI's API with a model, the same under any load"),
     "tune": ("slantile.cli.tune", "find and store the fastest plans for shapes or for a model"),
 }
+# PyTorch and Python report a lack of memory as a RuntimeError with such words.
+_OUT_OF_MEMORY = ("allocate memory", "out of memory", "bad_alloc", "can't start new thread")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,6 +72,9 @@ def _run(argv: Sequence[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # The shell has closed it.
+            setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
     try:
         return _run(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
@@ -79,4 +85,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except (ValueError, TypeError, OSError, MemoryError, ModuleNotFoundError) as error:
         print(f"slantile: error: {_one_line(_describe(error))}", file=sys.stderr)
+        return 1
+    except RuntimeError as error:
+        if not any(words in str(error) for words in _OUT_OF_MEMORY):
+            raise
+        print("slantile: error: out of memory", file=sys.stderr)
         return 1

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from slantile import _folders
 from slantile._checkpoint import MANIFEST, field, read_manifest
-from slantile._text import read_text
+from slantile._text import read_spread
 from slantile.cli import common, model_common
 from slantile.llm import evaluation
 from slantile.llm.session import TextModel
@@ -144,7 +144,7 @@ def _print_table(rows: dict[str, dict[str, float]]) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.length < 16:
         raise ValueError(f"--length is {args.length}; expected at least 16")
-    content = read_text(args.text)
+    content = read_spread(args.text, args.samples, args.length)
     folder = _folders.locate(args.model)
     quantized = _folders.is_quantized(folder)
     folders = {"quantised" if quantized else "model": folder}

@@ -55,6 +55,8 @@ def _rope(model: Model) -> dict[str, Any]:
         )
     except TypeError:
         raise ValueError(f"rope_parameters has a value of the wrong type: {given!r:.300}") from None
+    except ValueError as error:
+        raise ValueError(f"rope_parameters cannot be used: {error}") from None
     return {"rope_frequencies": frequencies.tolist(), "rope_scale": scale}
 
 
@@ -144,7 +146,11 @@ class _Arranger:
 
 def arrange(model: Model, source: Source) -> dict[str, Any]:
     """The first argument of `_core.Decoder`. Its keys are the fields of C++'s DecoderWeights."""
-    result, arranger = _constants(model), _Arranger(model, source)
+    try:
+        result = _constants(model)
+    except ValueError as error:
+        raise ValueError(f"the decoder cannot follow this model's config.json: {error}") from None
+    arranger = _Arranger(model, source)
     if table := source.table():
         floats = {"p1": table.p1, "p2": table.p2, "scale": table.scale}
         result["quantized_embedding"] = {"table": table.weight} | floats

@@ -9,27 +9,31 @@ import torch
 import transformers
 
 from slantile._architectures import Model, describe, read_fields
+from slantile.torch.layers import OLDEST_TRANSFORMERS, has_recent_transformers
+
+# These choose the code that runs a model, or the form of its results, and not their values.
+_DROPPED_FIELDS = (
+    "quantization_config", "auto_map", "attn_implementation", "_attn_implementation",
+    "experts_implementation", "return_dict", "use_cache", "output_attentions",
+    "output_hidden_states", "output_router_logits",
+)  # fmt: skip
 
 
-def with_rope_scaling(fields: dict[str, Any]) -> dict[str, Any]:
-    """The fields with transformers 5's `rope_parameters` in the spelling that 4 reads as well."""
-    rest = {key: value for key, value in fields.items() if key != "rope_parameters"}
-    if not (rope := dict(fields.get("rope_scaling") or fields.get("rope_parameters") or {})):
-        return rest
-    if any(isinstance(value, dict) for value in rope.values()):
-        raise ValueError("rope_parameters for each type of layer are not supported")
-    rest |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    return rest | {"rope_scaling": {"rope_type": rope.get("type", "default")} | rope}
+def check_transformers() -> None:
+    """An older one would misread some configs, with no error."""
+    if not has_recent_transformers():
+        raise ValueError(
+            f"transformers is {transformers.__version__}; expected "
+            f"{'.'.join(map(str, OLDEST_TRANSFORMERS))} or later: pip install 'slantile[models]'"
+        )
 
 
 def _config(fields: dict[str, Any]) -> Any:
+    kept = {key: value for key, value in fields.items() if key not in _DROPPED_FIELDS}
     # AutoConfig applies some of its rules only to a file, such as that of Mistral's layer_types.
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(with_rope_scaling(fields)))
+        Path(folder, "config.json").write_text(json.dumps(kept))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    has_full_layers = "full_attention" in (fields.get("layer_types") or ())
-    if config.model_type == "mistral" and config.sliding_window and has_full_layers:
-        raise ValueError("a mistral model with layer_types needs a newer transformers")
     config.name_or_path = ""
     return config
 
@@ -37,11 +41,9 @@ def _config(fields: dict[str, Any]) -> Any:
 def check_parameters(model: Any, description: Model) -> None:
     shapes = {name: tuple(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}
     if others := shapes.items() ^ description.parameters().items():
-        advice = "; a mixture of experts needs a recent transformers 5"
         raise ValueError(
             f"{type(model).__name__} of transformers {transformers.__version__} and the language "
             f"model of config.json differ in {min(others)[0]}"
-            f"{advice if any(block.router for block in description.blocks) else ''}"
         )
 
 
@@ -52,10 +54,10 @@ def make_rotary_embedding(model: Any) -> None:
 
 def skeleton(folder: Path) -> Any:
     """The folder's transformers model in float32, with no memory for its parameters."""
+    check_transformers()
     path = folder / "config.json"
     fields = read_fields(path)
-    for key in ("quantization_config", "auto_map", "attn_implementation", "_attn_implementation"):
-        fields.pop(key, None)
+    description = describe(fields, path)
     try:
         config = _config(fields)
         with torch.device("meta"):
@@ -65,5 +67,5 @@ def skeleton(folder: Path) -> Any:
         make_rotary_embedding(model)
     except Exception as error:  # transformers rejects a bad field with many kinds of exception.
         raise ValueError(f"{path} does not describe a model: {error!r}") from None
-    check_parameters(model, describe(fields, path))
+    check_parameters(model, description)
     return model.eval().requires_grad_(False)

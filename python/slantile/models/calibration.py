@@ -15,9 +15,9 @@ from torch import Tensor
 
 import slantile as st
 from slantile import _folders
-from slantile._architectures import EMBEDDING, FINAL_NORM, HEAD, Site
+from slantile._architectures import EMBEDDING, FINAL_NORM, HEAD, Site, read_fields
 from slantile._model_settings import SCHEMES, Settings
-from slantile._text import read_text
+from slantile._text import read_spread
 from slantile.models import (
     architecture,
     checkpoint,
@@ -34,6 +34,7 @@ from slantile.models.layers import QuantizedExperts, QuantizedLayer
 from slantile.models.planning import SitePlan
 from slantile.models.reader import ExpertGroup, Group
 from slantile.models.tables import Tables, look_up
+from slantile.models.widening import WidenedReader
 from slantile.models.workspace import Workspace, check_destination
 
 # Sensitivity is measured, and the error of each block reported, on about this many tokens.
@@ -88,7 +89,7 @@ class _Run:
         self.folder, self.settings, self.device, self.report = folder, settings, device, report
         if _folders.is_quantized(folder):
             raise ValueError(f"{folder} is quantised already; expected the original model")
-        self.source = loading.open_reader(folder)
+        self.source = WidenedReader(folder)
         self.model = architecture.skeleton(folder)
         self.description = described = self.source.description
         self.support_files = _folders.support_files(folder)
@@ -131,6 +132,18 @@ class _Run:
         for name in self.support_files:
             (space.draft / name).parent.mkdir(exist_ok=True)
             checkpoint.write_bytes(space.draft / name, (self.folder / name).read_bytes())
+        if self.source.changes:
+            path = space.draft / _folders.CONFIG
+            checkpoint.write_json(path, read_fields(path) | self.source.changes)
+
+    def channel_scales(self, space: Workspace) -> dict[str, Tensor]:
+        plans = storage.Tensors(space.folder, [space.plans_path])
+        return {
+            site.layers[0].name: plans.get(f"{index}.{place}.scale", [site.inputs])
+            for index, block in enumerate(self.description.blocks)
+            for place, site in enumerate(block.sites)
+            if not site.layers[0].experts
+        }
 
     def random_tokens(self) -> Tensor:
         count = min(self.settings.samples, _RANDOM_SEQUENCES)
@@ -304,7 +317,7 @@ def quantize(
     settings, target = settings or Settings(), loading.choose_device(device)
     check_destination(Path(output), force)
     if text is not None:
-        content = read_text(Path(text))
+        content = read_spread(Path(text), settings.samples, settings.length)
     run = _Run(_folders.locate(model), settings, target, report)
     job: dict[str, Any] = dataclasses.asdict(settings) | {"slantile": st.__version__, "text": None}
     if text is not None:
@@ -323,6 +336,8 @@ def quantize(
         notes = run.quantize_all(space, tokens)
         about = job | _origin(model, run.folder, space.output)
         about |= {"tokens": tokens.numel(), "errors": [note["error"] for note in notes[1:]]}
-        checkpoint.write_manifest(space.draft, notes, about, run.support_files)
+        checkpoint.write_manifest(
+            space.draft, notes, about, run.support_files, run.channel_scales(space)
+        )
         space.publish(force)
     return about

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from slantile import _core
 from slantile._architectures import EMBEDDING
-from slantile._checkpoint import FORMAT, MANIFEST, QUANT_METHOD, VERSION
+from slantile._checkpoint import FORMAT, MANIFEST, QUANT_METHOD, SCALES, VERSION
 from slantile._files import read_json_object, replacing, sha256
 from slantile._quant import Quantized
 from slantile._tensors import HEADER_TYPES
@@ -119,7 +119,11 @@ def write_groups(
 
 
 def write_manifest(
-    folder: Path, parts: Sequence[Mapping[str, Any]], about: object, copies: Sequence[str] = ()
+    folder: Path,
+    parts: Sequence[Mapping[str, Any]],
+    about: object,
+    copies: Sequence[str] = (),
+    channel_scales: Mapping[str, Tensor] | None = None,
 ) -> None:
     """Finishes a checkpoint, and marks its config.json for transformers' `from_pretrained`."""
     config = read_json_object(folder / "config.json")
@@ -135,4 +139,6 @@ def write_manifest(
         "embedding": next((part["embedding"] for part in parts if "embedding" in part), None),
         "groups": [group for part in parts for group in part["groups"]],
     }
+    if channel_scales:
+        manifest["channel_scales"] = write_tensors(folder / SCALES, channel_scales)[SCALES]
     write_json(folder / MANIFEST, manifest)

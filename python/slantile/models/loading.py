@@ -14,7 +14,7 @@ from slantile import _core, _folders
 from slantile._architectures import EMBEDDING, HEAD
 from slantile._files import read_json_object
 from slantile._formats import FORMATS
-from slantile.models import architecture, reader, storage
+from slantile.models import adapters, architecture, reader, storage
 from slantile.models.layers import (
     NarrowEmbedding,
     NarrowLinear,
@@ -193,6 +193,7 @@ def fill(
         model.save_pretrained = _refuse_saving
     _install_floats(model, source, dtype, on_gpu)
     source.tensors.expect_all_read()
+    adapters.make_adaptable(model, source, dtype)
     take_over_transformers(model)
     model.to(device).eval()
 
@@ -219,6 +220,10 @@ def load(
     result = architecture.skeleton(folder)
     result.name_or_path = str(folder)
     if (path := folder / "generation_config.json").exists():
-        result.generation_config = transformers.GenerationConfig.from_dict(read_json_object(path))
+        fields = read_json_object(path) | {"use_cache": True}
+        try:
+            result.generation_config = transformers.GenerationConfig.from_dict(fields)
+        except Exception as error:  # transformers rejects a bad field with many kinds of exception.
+            raise ValueError(f"{path} cannot be used: {error!r}") from None
     fill(result, source, target, dtype, simulate)
     return result

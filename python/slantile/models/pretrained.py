@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -32,8 +31,7 @@ class SlantileQuantizer(HfQuantizer):  # type: ignore[misc]
     requires_calibration = True
 
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
-        if int(transformers.__version__.partition(".")[0]) < 5:
-            raise ValueError("from_pretrained needs transformers 5 here; use slantile.models.load")
+        architecture.check_transformers()
 
     def update_device_map(self, device_map: Any) -> None:
         devices = set(device_map.values()) if isinstance(device_map, dict) else {None}

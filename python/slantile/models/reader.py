@@ -51,6 +51,9 @@ class Reader:
         floats = map(as_tensor, (table.p1, table.p2, table.scale))
         return QuantizedTable(_in_torch(table.weight), *floats)
 
+    def channel_scales(self) -> dict[str, Tensor]:
+        return {name: as_tensor(scale) for name, scale in self._stored.channel_scales().items()}
+
     def parameter(self, name: str, shape: Sequence[int], copy: bool = True) -> Tensor:
         """A parameter that is not quantised, by its name in `description`, however it is stored.
 

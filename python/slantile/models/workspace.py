@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from slantile import _folders
-from slantile._checkpoint import MANIFEST, CheckpointReader, field
+from slantile._checkpoint import MANIFEST, SCALES, CheckpointReader, field
 from slantile._files import TEMPORARY_PREFIX, copy_permissions, read_json_object
 from slantile.models import checkpoint
 
@@ -28,7 +28,7 @@ def _files_of_checkpoint(folder: Path) -> set[Path]:
     if not path.exists():
         return set()
     manifest: dict[str, Any] = {"copies": []} | read_json_object(path)
-    names = [MANIFEST, *_folders.SUPPORT_FILES]
+    names = [MANIFEST, SCALES, *_folders.SUPPORT_FILES]
     names += field(path, manifest, "files", dict)
     names += field(path, manifest, "copies", list)
     files = {folder / str(name) for name in names}

@@ -19,6 +19,7 @@ from slantile.torch.dispatch import is_observed, operators_for
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
+OLDEST_TRANSFORMERS = (5, 21)
 _HAS_CUDA = _core.has_cuda
 _USES_CUDA = "_slantile_cuda"  # The attribute in which a layer keeps `accelerate`'s `cuda`.
 
@@ -92,9 +93,15 @@ def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
             vars(module)[name] = types.MethodType(kind.forward, module)
 
 
+def has_recent_transformers() -> bool:
+    """The extra `torch` does not bring transformers, so a program may have any version of it."""
+    major, minor, *_ = sys.modules["transformers"].__version__.split(".")
+    return (int(major), int(minor)) >= OLDEST_TRANSFORMERS
+
+
 def take_over_transformers(model: nn.Module) -> None:
     """Converts everything but the linear layers, if `model` holds a model from transformers."""
-    if "transformers.modeling_utils" in sys.modules:
+    if "transformers.modeling_utils" in sys.modules and has_recent_transformers():
         from slantile.torch import hf
 
         hf.take_over(model)

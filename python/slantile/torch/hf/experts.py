@@ -11,15 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations import moe
 
 from slantile.torch.dispatch import autocast, operators_for
 from slantile.torch.hf.functions import Interception
 from slantile.torch.routing import add_choices, sort_choices
-
-try:
-    from transformers.integrations import moe
-except ImportError:  # transformers 4 has no such interface, and its experts are linear layers.
-    moe = None
 
 _STOCK_NAMES = ("auto", "eager", "grouped_mm", "batched_mm")
 
@@ -105,5 +101,5 @@ def take_over(modules: list[nn.Module]) -> None:
             module.config._experts_implementation_internal = f"slantile_{stock_name}"
 
 
-for _name in _STOCK_NAMES if moe else ():
+for _name in _STOCK_NAMES:
     moe.ExpertsInterface.register(f"slantile_{_name}", functools.partial(_forward, _name))

@@ -83,18 +83,14 @@ def make_mask(stock_name: str, **arguments: Any) -> Any:
     stock = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[stock_name]
     if torch.compiler.is_compiling():
         return stock(**arguments)
-    positions, padding = arguments.get("cache_position"), arguments.get("attention_mask")
-    device = torch.device(arguments.get("device", "cpu") if positions is None else positions.device)
+    padding, device = arguments.get("attention_mask"), torch.device(arguments.get("device", "cpu"))
     rule = _rule(arguments.get("mask_function", masking_utils.causal_mask_function))
     if rule is None or device.type != "cpu" or is_observed() or not operators_for():
         return stock(**arguments)
 
-    if positions is None:
-        # A static cache goes on to advance its offset in place.
-        queries = arguments["q_length"]
-        start = arguments["q_offset"] = int(arguments.get("q_offset", 0))
-    else:  # transformers 4 lists the positions.
-        queries, start = len(positions), int(positions[0])
+    # A static cache goes on to advance its offset in place.
+    queries = arguments["q_length"]
+    start = arguments["q_offset"] = int(arguments.get("q_offset", 0))
     batch, room = arguments["batch_size"], arguments["kv_length"]
     first = int(arguments.get("kv_offset", 0))
     keys = start + queries - first if rule.causal else room

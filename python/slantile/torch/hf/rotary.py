@@ -105,12 +105,10 @@ def tables_forward(stock: Forward) -> Forward:
 
 
 def _parameters(config: Any, layer_type: str | None) -> dict[str, Any]:
-    """transformers 4 keeps in the config itself some of what 5 keeps in `rope_parameters`."""
-    given = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    given = getattr(config, "rope_parameters", None) or {}
     given = given if layer_type is None else given.get(layer_type) or {}
-    names = ("rope_theta", "max_position_embeddings", "original_max_position_embeddings")
-    found = {name: getattr(config, name, None) for name in names}
-    found |= {name: given[name] for name in ROPE_PARAMETERS if name in given}
+    found = {name: given.get(name) for name in ROPE_PARAMETERS}
+    found["max_position_embeddings"] = getattr(config, "max_position_embeddings", None)
     found["rope_type"] = given.get("rope_type", given.get("type", "default"))
     return {name: value for name, value in found.items() if value is not None}
 
