@@ -15,8 +15,8 @@ from slantile.llm.tokenizer import Message, Tokenizer
 
 Prompt = str | list[Message] | list[int]
 
-# What a second row adds to a step, measured on 4-bit models. With experts it reads more weights.
-_ROW_COST, _EXPERT_ROW_COST = 0.15, 0.45
+# About what a row adds to a step of one, on the safe side. With experts it reads more weights.
+_ROW_COST, _EXPERT_ROW_COST = 0.12, 0.35
 
 
 class TextModel:
