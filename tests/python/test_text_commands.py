@@ -58,7 +58,7 @@ def test_generate_takes_its_options_before_or_after_the_prompt(run, reply_to):
 
 
 def test_a_file_of_prompts(run, reply_to):
-    Path("lines").write_bytes("one\r\n\r\ncafé\u2028two\r\n".encode("utf-8-sig"))
+    Path("lines").write_bytes("one \r\n\r\ncafé\u2028two\r\n".encode("utf-8-sig"))
     replies = json.loads(run(f"generate MODEL --prompts lines {WARM} --json").out)
     assert [reply["text"] for reply in replies] == [reply_to("one"), reply_to("café\u2028two")]
     alone = (run(f"generate MODEL {prompt} {WARM}").out for prompt in ("one", "'café\u2028two'"))

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _read_prompts(path: Path) -> dict[str, Any]:
     """The prompt of each line that is not blank, by a name for that line."""
     lines = enumerate(read_text(path).split("\n"), 1)
-    prompts = {f"{path}, line {number}: ": line for number, line in lines if line.strip()}
+    prompts = {f"{path}, line {number}: ": line.rstrip() for number, line in lines if line.strip()}
     for where, line in prompts.items() if path.suffix.lower() == ".jsonl" else ():
         try:
             prompts[where] = json.loads(line)
