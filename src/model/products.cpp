@@ -95,12 +95,17 @@ Range SiteProducts::columns_in(size_t layer, Range cols) const {
           std::min(cols.end - starts_[layer], site_.layers[layer].outputs())};
 }
 
-/// The packed weights with which a task begins.
+/// The weights with which a task begins, if they are one piece of memory.
 Bytes SiteProducts::first_weights_of(int64_t task) const {
   const Tile tile = few_rows_task(task);
   for (size_t i = 0; i < site_.layers.size(); ++i) {
     const Range cols = columns_in(i, tile.cols);
-    if (cols.empty() || !site_.layers[i].is_quantized()) continue;
+    if (cols.empty()) continue;
+    if (!site_.layers[i].is_quantized()) {
+      const ConstMatrix all = site_.layers[i].floats()[tile.segment->b_entry];
+      if (all.blocked != Blocked::none || all.col_stride != all.rows * size_of(all.dtype)) break;
+      return {all.at(0, cols.begin), static_cast<size_t>(cols.size() * all.col_stride)};
+    }
     const PackedQuantizedView& all =
         site_.layers[i].quantized()[static_cast<size_t>(tile.segment->b_entry)];
     const int64_t each = round_up(all.cols, kMxBlock) * site_.layers[i].bits() / 8;
@@ -115,8 +120,10 @@ void SiteProducts::announce() const {
   const int64_t workers = std::min(plan_.threads, parts_ * std::ssize(segments_));
   for (int64_t worker = 1; worker < workers; ++worker) {
     const Bytes own = first_weights_of(worker);
-    // The integer gemv reads the two halves side by side.
-    const size_t half = own.size() / 2;
+    // The integer gemv reads the two halves side by side, and the float one reads in order.
+    const size_t half = site_.layers.front().is_quantized()
+                            ? own.size() / 2
+                            : std::min(own.size() / 2, kMostBytes / 4);
     context_.team->suggest(worker, {own.data(), own.data() + half},
                            static_cast<int32_t>(std::min(half, kMostBytes)));
   }

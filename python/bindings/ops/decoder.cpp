@@ -18,7 +18,7 @@ using namespace nb::literals;
 /// Turns a description into views, and keeps their arrays alive.
 class WeightImporter {
  public:
-  DecoderWeights model(const nb::dict& from) {
+  DecoderWeights model(nb::handle from) {
     DecoderWeights weights{
         .final_norm = vector(from, "final_norm"),
         .head = layer(from["head"]),
@@ -117,8 +117,10 @@ class WeightImporter {
   std::vector<Array> arrays_;
 };
 
+using PyWeights = Annotated<"dict[str, typing.Any]">;
+
 struct PyDecoder {
-  PyDecoder(const nb::dict& weights, nb::handle dtype, dist::Group* group, double timeout)
+  PyDecoder(const PyWeights& weights, nb::handle dtype, dist::Group* group, double timeout)
       : decoder(arrays.model(weights), {parse_dtype(dtype, "dtype"), group, timeout}) {}
 
   WeightImporter arrays;
@@ -165,7 +167,7 @@ void bind_decoder(nb::module_& module) {
           "copy", [](const KvCache& self) { return new KvCache(self); },
           "A cache of its own with the same tokens.");
   nb::class_<PyDecoder>(module, "Decoder")
-      .def(nb::init<const nb::dict&, nb::handle, dist::Group*, double>(), "weights"_a, "dtype"_a,
+      .def(nb::init<const PyWeights&, nb::handle, dist::Group*, double>(), "weights"_a, "dtype"_a,
            "group"_a = nb::none(), "timeout"_a = dist::kDefaultTimeout, nb::keep_alive<1, 4>())
       .def("new_cache", [](const PyDecoder& self) { return new KvCache(self.decoder.new_cache()); })
       .def(

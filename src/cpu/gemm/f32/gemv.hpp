@@ -33,6 +33,9 @@ struct Chain {
   const float* a;
   const std::byte* b;
   typename V::Vec* acc;  ///< one for each row
+  /// If not 0, the distance from `b` to bytes that are prefetched in the order of memory. Otherwise
+  /// each column prefetches its own.
+  int64_t ahead;
 };
 
 template <class V, class Format, int kRows, int64_t kChains>
@@ -40,6 +43,8 @@ static void run_chains(const Chain<V> (&chains)[kChains], int64_t depth, int64_t
   constexpr int64_t kRun = V::kRunBytes / Format::kSize;
   constexpr int64_t kRunsPerLine = kCacheLine / V::kRunBytes;
   constexpr int64_t kPrefetchesPerRun = V::kLanes / kRunsPerLine;
+  const bool in_order = chains[0].ahead != 0;
+  const int64_t line_stride = in_order ? kCacheLine : stride;
   typename V::Vec acc[kChains][kRows];
   SLANTILE_UNROLL
   for (auto& of_chain : acc) {
@@ -50,13 +55,16 @@ static void run_chains(const Chain<V> (&chains)[kChains], int64_t depth, int64_t
   int64_t k = 0;
   SLANTILE_NO_UNROLL
   for (; k + kRun <= depth; k += kRun) {
-    const int64_t turn = k / kRun % kRunsPerLine * kPrefetchesPerRun * stride + kBytesAhead;
+    const int64_t turn = in_order
+                             ? k * Format::kSize * (V::kLanes - 1)
+                             : k / kRun % kRunsPerLine * kPrefetchesPerRun * stride + kBytesAhead;
     SLANTILE_UNROLL
     for (int64_t c = 0; c < kChains; ++c) {
       const std::byte* b = chains[c].b + k * Format::kSize;
       const float* a = chains[c].a + k;
       SLANTILE_UNROLL
-      for (int64_t line = 0; line < kPrefetchesPerRun; ++line) prefetch(b, turn + line * stride);
+      for (int64_t line = 0; line < kPrefetchesPerRun; ++line)
+        prefetch(b, chains[c].ahead + turn + line * line_stride);
       transpose_steps<V, Format>(b, stride,
                                  [&](int64_t i, typename V::Vec v) SLANTILE_INLINE_LAMBDA {
                                    accumulate_column<V, kRows>(a + i, v, acc[c]);
@@ -80,6 +88,15 @@ static void run_chains(const Chain<V> (&chains)[kChains], int64_t depth, int64_t
   }
 }
 
+/// Whether a vector of adjacent columns is one small piece of memory, which can be prefetched
+/// whole.
+template <class V, class Format>
+SLANTILE_LOCAL bool is_short(const ConstMatrix& b) {
+  constexpr int64_t kMostBytes = 6144;
+  return b.col_stride == b.rows * Format::kSize && b.col_stride <= kMostBytes &&
+         b.rows % kFourBlocks<V> != 0;
+}
+
 /// Up to kBlocksPerPass blocks of K from `k` on, for the columns col[c] + lane * spacing.
 template <class V, class Format, int kRows, int64_t kChains>
 static void gemv_column_group(const GemvArgs& args, const int64_t (&col)[kChains], int64_t spacing,
@@ -99,7 +116,10 @@ static void gemv_column_group(const GemvArgs& args, const int64_t (&col)[kChains
       const int64_t block = turn < whole ? (turn + c * skew) % whole : turn;
       const int64_t at = k + block * kChainWords<V>;
       chains[c] = {packed_word(args, at), args.b.data + (col[c] * stride + at * Format::kSize),
-                   acc[c][block]};
+                   acc[c][block],
+                   is_short<V, Format>(args.b)
+                       ? kChains * V::kLanes * stride + at * Format::kSize * (V::kLanes - 1)
+                       : 0};
     }
     run_chains<V, Format, kRows>(chains, turn < whole ? kChainWords<V> : depth % kChainWords<V>,
                                  spacing * stride);
@@ -116,11 +136,24 @@ static void gemv_column_group(const GemvArgs& args, const int64_t (&col)[kChains
   }
 }
 
-/// Each lane takes its own run of adjacent columns, one after another. However short the columns
-/// are, it then reads one long sequential stream.
+/// Short columns are read as one stream. With long ones, each lane takes its own run of adjacent
+/// columns, one after another, and so reads a long stream of its own.
 template <class V, class Format, int kRows>
 static void gemv_by_columns(const GemvArgs& args) {
   constexpr int64_t kChains = kChainsFor<V, Format>;
+  if (is_short<V, Format>(args.b)) {
+    for (int64_t left = 0; left < args.b.cols; left += kChains * V::kLanes) {
+      // A mapped file has small pages, and one stream would wait for each to be translated.
+      constexpr int64_t kPage = 4096;
+      const int64_t bytes = kChains * V::kLanes * args.b.col_stride;
+      for (int64_t at = 2 * bytes; at < 3 * bytes; at += kPage)
+        prefetch(args.b.data, left * args.b.col_stride + at);
+      int64_t col[kChains];
+      for (int64_t c = 0; c < kChains; ++c) col[c] = left + c * V::kLanes;
+      gemv_column_group<V, Format, kRows>(args, col, 1, 0);
+    }
+    return;
+  }
   int64_t done = 0;
   if constexpr (InFours<V, kRows>) {
     done = args.b.rows / kFourBlocks<V> * kFourBlocks<V>;
