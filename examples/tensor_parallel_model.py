@@ -31,10 +31,6 @@ def projection_weights(model: Any) -> int:
     return sum(each.numel() for name, each in model.named_parameters() if "_proj." in name)
 
 
-def rms(x: torch.Tensor) -> float:
-    return float(x.square().mean().sqrt())
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -56,32 +52,28 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
     slantile.torch.accelerate(model)
     all_weights = projection_weights(model)
-    whole = model(**inputs).logits.float()
+    whole = model(**inputs).logits
 
     slantile.torch.shard_llama(model, group)  # splits the model in place
 
     # Every rank gets the same logits, bit for bit, so greedy decoding keeps them in step.
-    sharded = model(**inputs).logits.float()
+    sharded = model(**inputs).logits
     tokens = model.generate(**inputs, max_new_tokens=args.new_tokens, do_sample=False)
     if group is None:
         torch.distributed.destroy_process_group()
     if rank != 0:
         return
 
-    exact = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)(**inputs).logits
-    difference, rounding = rms(sharded - whole), rms(whole - exact)
+    same_bits = torch.equal(sharded, whole)
     report = {
         "text": tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :], skip_special_tokens=True),
         "ranks": size,
         "share_of_projection_weights": projection_weights(model) / all_weights,
-        "logit_rms_sharded_vs_whole": difference,
-        "logit_rms_whole_vs_float32": rounding,
-        "logit_rms_sharded_vs_float32": rms(sharded - exact),
+        "same_bits": same_bits,
     }
     print(json.dumps(report, indent=2))
-    # Two runs that round independently differ by sqrt(2) times the error of each.
-    if not difference < 2 * rounding:
-        sys.exit("the logits differ by more than bfloat16's rounding explains")
+    if not same_bits:
+        sys.exit("the logits differ from those of the whole model")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ FORMAT = "slantile-model"
 VERSION = 2
 # The quant_method in config.json, by which transformers finds its loader.
 QUANT_METHOD = "slantile"
+EVERY_FILE = slice(None)
 
 
 class Group(NamedTuple):
@@ -49,13 +50,13 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def _verified(folder: Path, name: str, entry: object, listed_by: Path) -> Path:
+def _verified(folder: Path, name: str, entry: object, listed_by: Path, reads: bool = True) -> Path:
     path = file_in(folder, name, listed_by)
     size, expected = path.stat().st_size, field(listed_by, entry, "bytes", int)
     if size < expected:
         first_bytes(path)
         raise ValueError(f"{path} is cut short: it has {size} of {expected} bytes")
-    if size != expected or sha256(path) != field(listed_by, entry, "sha256", str):
+    if size != expected or (reads and sha256(path) != field(listed_by, entry, "sha256", str)):
         raise ValueError(
             f"{path} is damaged or from another run: its checksum is not {listed_by}'s"
         )
@@ -154,13 +155,18 @@ class Listing:
 class CheckpointReader(Reader):
     """Reads the files and groups that `fields` lists: a manifest, or one part of it."""
 
-    def __init__(self, folder: Path, fields: Mapping[str, Any], listed_by: Path) -> None:
-        files = field(listed_by, fields, "files", dict).items()
+    def __init__(
+        self, folder: Path, fields: Mapping[str, Any], listed_by: Path, checked: slice = EVERY_FILE
+    ) -> None:
+        files = field(listed_by, fields, "files", dict)
+        read = sorted(files)[checked]
+
+        def verified(name: str) -> Path:
+            return _verified(folder, name, files[name], listed_by, name in read)
+
         # The checksums take most of the time of loading.
         with ThreadPoolExecutor(_core.get_num_threads()) as pool:
-            paths = list(
-                pool.map(lambda file: _verified(folder, file[0], file[1], listed_by), files)
-            )
+            paths = list(pool.map(verified, files))
         super().__init__(TensorFiles(folder, paths))
         self._scales, self._path = fields.get("channel_scales"), listed_by
         self._listing = Listing(fields, listed_by, self.description)

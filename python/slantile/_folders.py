@@ -11,7 +11,15 @@ from pathlib import Path
 
 from slantile._architectures import read_fields, read_model
 from slantile._ascend import DESCRIPTION, AscendReader
-from slantile._checkpoint import MANIFEST, OUTER, SCALES, CheckpointReader, field, read_manifest
+from slantile._checkpoint import (
+    EVERY_FILE,
+    MANIFEST,
+    OUTER,
+    SCALES,
+    CheckpointReader,
+    field,
+    read_manifest,
+)
 from slantile._files import file_in, read_json_object, sha256
 from slantile._reader import Reader
 from slantile._tensors import TensorFiles
@@ -103,11 +111,12 @@ def _check_kind(folder: Path) -> None:
         raise ValueError(f"{folder} has no {CONFIG}; {_NOT_READ}")
 
 
-def open_reader(folder: Path) -> Reader:
+def open_reader(folder: Path, checked: slice = EVERY_FILE) -> Reader:
+    """`checked` picks the files of a checkpoint whose checksums this process verifies."""
     _check_kind(folder)
     reader: Reader
     if (folder / MANIFEST).exists():
-        reader = CheckpointReader(folder, read_manifest(folder), folder / MANIFEST)
+        reader = CheckpointReader(folder, read_manifest(folder), folder / MANIFEST, checked)
     elif (folder / DESCRIPTION).exists():
         reader = AscendReader(folder)
     elif (files := tensor_files(folder)) == [folder / _WHOLE] and not files[0].exists():

@@ -1,5 +1,6 @@
 #include "dist/rounds.hpp"
 
+#include <algorithm>
 #include <set>
 #include <system_error>
 #include <utility>
@@ -18,10 +19,12 @@ constexpr auto kPollInterval = 1ms;
 /// One call into the transport may move only one fragment of a message, so a poll makes several.
 constexpr int kCallsPerPoll = 4;
 
-// A wait spins at first, then lets other processes run, and at last sleeps.
+// A wait spins at first, then lets other processes run, and at last sleeps. Each sleep is a share
+// of the time waited so far, so an idle rank costs little and a busy one wakes soon.
 constexpr double kSpinSeconds = 200e-6;
 constexpr double kYieldSeconds = 2e-3;
-constexpr auto kSleepInterval = 50us;
+constexpr double kSleepShare = 1.0 / 128;
+constexpr double kLongestSleep = 2e-3;
 
 std::string peers_of(std::span<const Message> receives, std::span<const Message> sends) {
   std::set<int> peers;
@@ -109,7 +112,8 @@ void Rounds::finish_oldest(Lock& lock) {
     if (may_block) lock.lock();
     if (done) return retire_oldest();
     if (waited > kYieldSeconds) {
-      std::this_thread::sleep_for(kSleepInterval);
+      std::this_thread::sleep_for(
+          std::chrono::duration<double>(std::min(waited * kSleepShare, kLongestSleep)));
     } else if (waited > kSpinSeconds) {
       std::this_thread::yield();
     }

@@ -1,6 +1,7 @@
 """What each rank checks of the torch layers, against the whole layers in float64."""
 
 import copy
+import importlib.util
 import os
 
 import pytest
@@ -10,7 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from slantile.dist._torch import TorchTransport
-from slantile.torch import ColumnParallelLinear, RowParallelLinear, shard_llama
+from slantile.torch import ColumnParallelLinear, RowParallelLinear, accelerate, shard_llama
+from slantile.torch.parallel import GatheredLinear
 
 
 def close(actual, exact):
@@ -21,7 +23,7 @@ def assert_gradients(sharded, whole):
     for name, parameter in sharded.named_parameters():
         layer = sharded.get_submodule(name.rpartition(".")[0])
         exact = whole.get_parameter(name).grad
-        if isinstance(layer, ColumnParallelLinear):
+        if isinstance(layer, ColumnParallelLinear | GatheredLinear):
             exact = exact[layer.features.start : layer.features.stop]
         elif isinstance(layer, RowParallelLinear) and exact.ndim == 2:
             exact = exact[:, layer.features.start : layer.features.stop]
@@ -140,3 +142,22 @@ def a_model_that_cannot_be_split_is_left_whole(world):
         shard_llama(nn.Linear(2, 2), world.group)
     with pytest.raises(TypeError, match="ColumnParallelLinear"):
         shard_llama(shard_llama(Mlp(), world.group), world.group)
+
+
+if importlib.util.find_spec("transformers"):
+
+    @case(2, 3, 4)
+    def a_sharded_llama_has_the_bits_of_the_accelerated_one(world):
+        """Its two key heads are split, or copied. Its widths do not divide evenly."""
+        from tiny_models import TOKENS, build
+
+        for kind, dtype, fields in (
+            ("llama", torch.bfloat16, {"attention_bias": True, "mlp_bias": True}),
+            ("qwen3", torch.float32, {"hidden_size": 50}),
+        ):
+            whole = accelerate(build(kind, **fields).to(dtype))
+            first = shard_llama(copy.deepcopy(whole), world.group)
+            second = accelerate(shard_llama(build(kind, **fields).to(dtype), world.group))
+            for tokens in (TOKENS, TOKENS[:1, :1]):
+                for sharded in (first, second):
+                    assert torch.equal(sharded(tokens).logits, whole(tokens).logits)

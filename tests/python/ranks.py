@@ -1,11 +1,14 @@
 """Starts real processes as ranks, on loopback alone and with a deadline."""
 
+import contextlib
 import importlib.util
 import shutil
 import socket
+import subprocess
 import sys
 
 import native
+from support import environment
 
 DEADLINE = 600
 _LOOPBACK_ONLY = {
@@ -48,3 +51,15 @@ def launcher(transport, size):
 
 def run(command, check=True, **variables):
     return native.run(*command, check=check, **_LOOPBACK_ONLY | variables)
+
+
+@contextlib.contextmanager
+def start(command):
+    """A launcher that keeps running. At the end it is told to stop its ranks."""
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    variables = environment(**_LOOPBACK_ONLY)
+    with subprocess.Popen(list(map(str, command)), env=variables, text=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()

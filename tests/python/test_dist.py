@@ -14,7 +14,10 @@ from support import run_script
 import slantile as st
 
 HERE = Path(__file__).parent
-OPERATOR_CASES = dict(dist_cases.CASES)
+HAS_MODELS = importlib.util.find_spec("transformers") is not None
+if HAS_MODELS:
+    import dist_model_cases
+CASES_WITHOUT_TORCH = dict(dist_cases.CASES)
 if importlib.util.find_spec("torch"):
     import dist_layer_cases  # noqa: F401
 
@@ -23,17 +26,19 @@ LAUNCHED = [
     for transport, sizes in (("mpi", (1, 2, 3, 4)), ("mpi-tcp", (2,)), ("gloo", (1, 2, 3, 4)))
     for size in sizes
     for name, (_, case_sizes) in dist_cases.CASES.items()
-    if size in case_sizes and (transport == "gloo" or name in OPERATOR_CASES)
+    if size in case_sizes and (transport == "gloo" or name in CASES_WITHOUT_TORCH)
 ]
 
 
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
+    models = dist_model_cases.write_models(tmp_path_factory.mktemp("llm")) if HAS_MODELS else None
+
     @functools.cache
     def once(transport, size):
         folder = tmp_path_factory.mktemp(transport)
         command = [*ranks.launcher(transport, size), HERE / "dist_rank.py", transport, folder]
-        return folder, ranks.run(command, check=False)
+        return folder, ranks.run(command, check=False, MODELS=models)
 
     return once
 
@@ -70,6 +75,14 @@ def test_survivors_of_a_lost_rank_fail_instead_of_hanging(tmp_path, transport, f
         first, second = (tmp_path / f"saw-{rank}").read_text().split("\0")
         assert "timed out" in first or "could not exchange" in first
         assert "unusable" in second
+
+
+@pytest.mark.parametrize("transport", ["mpi", "gloo"])
+def test_ctrl_c_ends_a_wait(tmp_path, transport):
+    ranks.require(transport)
+    start = ranks.mpirun(2) if transport == "mpi" else []
+    ranks.run([*start, sys.executable, HERE / "dist_interrupt.py", transport, tmp_path])
+    assert "unusable" in (tmp_path / "seen").read_text()
 
 
 def test_a_bad_group_is_named():

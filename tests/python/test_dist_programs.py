@@ -67,4 +67,4 @@ def test_a_real_model_on_two_ranks():
     report = json.loads(process.stdout)
     assert "Paris" in report["text"]
     assert report["share_of_projection_weights"] == 0.5
-    assert report["logit_rms_sharded_vs_float32"] < 1.5 * report["logit_rms_whole_vs_float32"]
+    assert report["same_bits"]

@@ -4,7 +4,8 @@ import pytest
 from tiny_models import TOKENS, logits, torch, transformers
 
 import slantile as st
-from slantile.torch import RowParallelLinear, shard_llama
+from slantile.torch import shard_llama
+from slantile.torch.parallel import GatheredLinear
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 260}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0}
@@ -23,7 +24,7 @@ def build(kind, dtype=torch.float32, **fields):
 
 
 def split_blocks(model):
-    return sum(isinstance(module, RowParallelLinear) for module in model.modules())
+    return sum(isinstance(module, GatheredLinear) for module in model.modules())
 
 
 @pytest.mark.parametrize(

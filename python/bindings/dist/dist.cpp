@@ -169,6 +169,12 @@ PyArray reduce(dist::Group& group, const Arguments& given, nb::handle wire_dtype
   return call.result();
 }
 
+void refuse_call(dist::Group& group, nb::handle error, double timeout) {
+  const bool is_type = PyErr_GivenExceptionMatches(error.ptr(), PyExc_TypeError) != 0;
+  const Error reason(is_type ? Error::Kind::type : Error::Kind::value, nb::str(error).c_str());
+  without_gil([&] { dist::refuse(group, reason, timeout); });
+}
+
 /// Binds `body` as a method that takes the shared arguments and then `Extra`, all by position.
 template <class... Extra, class Body>
 void bind_operator(nb::class_<dist::Group>& type, const char* name, Body body) {
@@ -200,6 +206,7 @@ void bind_dist(nb::module_& module) {
             group.attr("cuda_workspace") = nb::getattr(transport, "cuda_workspace", nb::none());
             return group;
           })
+      .def("refuse", &refuse_call, "Stand in for a call. Every rank raises this error.")
       .def_prop_ro("rank", &dist::Group::rank)
       .def_prop_ro("size", &dist::Group::size);
 

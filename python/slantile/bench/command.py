@@ -19,10 +19,10 @@ from slantile._files import replacing
 from slantile.bench import report, suite
 from slantile.bench.data import DTYPES, SHORT_NAMES
 from slantile.bench.peers import LIBRARIES, Peers
-from slantile.bench.ranks import launched_rank
 from slantile.bench.suites import matmul
 from slantile.bench.timer import Timer
 from slantile.cli import common
+from slantile.dist._launch import launched_rank
 
 _PICTURES = (".png", ".svg", ".pdf")
 _LONG_NAMES = {short: name for name, short in SHORT_NAMES.items()}

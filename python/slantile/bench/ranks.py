@@ -9,22 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from slantile.bench.data import Array
-
-# The variables for a process's rank and for the number of ranks: torchrun's, Open MPI's, MPICH's.
-_TORCHRUN = "RANK", "WORLD_SIZE"
-_MPIRUN = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")
-
-
-def _under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
-
-
-def launched_rank() -> int | None:
-    """Returns this process's rank if a launcher started it as one of several, or else None."""
-    for rank, size in (_TORCHRUN,) if _under_torchrun() else _MPIRUN:
-        if int(os.environ.get(size, 1)) > 1:
-            return int(os.environ[rank])
-    return None
+from slantile.dist._launch import launched_rank, under_torchrun
 
 
 class Ranks(Protocol):
@@ -121,4 +106,4 @@ class _Gloo:
 def join() -> Ranks:
     if launched_rank() is None:
         raise ValueError("the dist suite needs two or more ranks: start it with mpirun or torchrun")
-    return _Gloo() if _under_torchrun() else _Mpi()
+    return _Gloo() if under_torchrun() else _Mpi()

@@ -14,6 +14,9 @@ from pathlib import Path
 from typing import NoReturn
 
 import slantile as st
+from slantile.cli import common
+from slantile.dist import CommunicationError
+from slantile.dist._launch import launched_rank
 
 # name: (module, summary)
 COMMANDS = {
@@ -33,6 +36,9 @@ COMMANDS = {
 }
 # PyTorch and Python report a lack of memory as a RuntimeError with such words.
 _OUT_OF_MEMORY = ("allocate memory", "out of memory", "bad_alloc", "can't start new thread")
+# Under mpirun or torchrun, these split their model among the ranks.
+_ON_RANKS = ("chat", "eval", "generate", "serve")
+_REPORTED = ValueError, TypeError, OSError, MemoryError, ModuleNotFoundError, CommunicationError
 
 
 class _Parser(argparse.ArgumentParser):
@@ -54,7 +60,7 @@ def _describe(error: Exception) -> str:
     return str(error) or "out of memory"
 
 
-def _run(argv: Sequence[str]) -> int:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="slantile", description=st.__doc__)
     parser.add_argument("--version", action="version", version=f"slantile {st.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -64,8 +70,25 @@ def _run(argv: Sequence[str]) -> int:
             module = importlib.import_module(module_name)
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args(argv or ["--help"])
-    status: int = args.run(args)
+        if name in _ON_RANKS:
+            command.add_argument(
+                "--timeout",
+                type=common.size,
+                default=300,
+                metavar="SECONDS",
+                help="under mpirun or torchrun, the longest wait for a rank (default: 300)",
+            )
+    return parser.parse_args(argv or ["--help"])
+
+
+def _run(argv: Sequence[str]) -> int:
+    if argv and argv[0] in _ON_RANKS and launched_rank() is not None:
+        from slantile.cli import ranks
+
+        status = ranks.run(argv[0], lambda: _parse(argv))
+    else:
+        args = _parse(argv)
+        status = args.run(args)
     sys.stdout.flush()
     return status
 
@@ -83,7 +106,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes stdout again at exit, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (ValueError, TypeError, OSError, MemoryError, ModuleNotFoundError) as error:
+    except _REPORTED as error:
         print(f"slantile: error: {_one_line(_describe(error))}", file=sys.stderr)
         return 1
     except RuntimeError as error:

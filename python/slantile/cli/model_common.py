@@ -10,7 +10,12 @@ import slantile as st
 if TYPE_CHECKING:
     from rich.progress import Progress
 
+    from slantile.llm.leading import Leader
     from slantile.llm.session import TextModel
+
+# These are set on rank 0 under mpirun or torchrun.
+leader: "Leader | None" = None
+hosts = 1
 
 
 def add_model(parser: argparse.ArgumentParser, help: str) -> None:
@@ -43,7 +48,9 @@ def load(
     if device in (None, "cpu") and not simulate:
         from slantile import llm
 
-        return llm.load(model, dtype=dtype)
+        return leader.load(model, dtype) if leader else llm.load(model, dtype=dtype)
+    if leader:
+        raise ValueError("--device and --simulate run in one process; start without a launcher")
     import_torch()
     import torch
 

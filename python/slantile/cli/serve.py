@@ -17,6 +17,7 @@ from slantile import _folders
 from slantile._ascend import DESCRIPTION
 from slantile._checkpoint import MANIFEST
 from slantile._files import sha256
+from slantile._tensors import TensorFiles
 from slantile.cli import common, model_common
 
 _KEY = "SLANTILE_API_KEY"
@@ -63,13 +64,16 @@ def _memory() -> int:
     return min(limits)
 
 
+def _tensors(model: Any) -> TensorFiles:
+    """Loading has verified the checksums already."""
+    return _folders.open_reader(model.folder, checked=slice(0)).tensors
+
+
 def fingerprint(model: Any) -> str:
     """Names all that fixes a reply's bits: the release, the type, the family and the files."""
     folder = model.folder
     names = {*_folders.support_files(folder), MANIFEST, DESCRIPTION}
-    files = {folder / name for name in names} | set(
-        _folders.open_reader(folder).tensors.files.values()
-    )
+    files = {folder / name for name in names} | set(_tensors(model).files.values())
     digests = sorted(sha256(path) for path in files if path.exists())
     family = "amx" if st.info()["isa"] == "amx" and str(model.dtype) == "bfloat16" else "fma"
     digest = hashlib.sha256("".join(digests).encode()).hexdigest()
@@ -105,8 +109,8 @@ def run(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with socket.create_server(address, family=family, backlog=1024) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        model = llm.load(args.model, dtype=args.dtype)
-        spare = _memory() - _folders.open_reader(model.folder).tensors.nbytes()
+        model = model_common.load(args.model, None, args.dtype)
+        spare = _memory() * model_common.hosts - _tensors(model).nbytes()
         budget = args.cache_mib * 2**20 if args.cache_mib else max(spare // 4, 2**26)
         session = llm.Session(model, cache_bytes=budget)
         if session.limits.longest < 2:

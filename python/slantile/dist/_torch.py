@@ -10,22 +10,19 @@ import contextlib
 import dataclasses
 import os
 import sys
-import time
 import weakref
 from collections import deque
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
+from slantile.dist import _waiter
 from slantile.dist._workspace import CudaWorkspace
 
 # Keeps our messages apart from the program's own sends and receives on the same group.
 _TAG = 0x51A27113
-# Gloo counts whole milliseconds, takes 0 for its default, and overflows on centuries.
-_SHORTEST_WAIT, _LONGEST_WAIT = 2e-3, 1e9
 
 _Messages = list[tuple[int, memoryview]]
 _Tensors = list[tuple[int, Tensor]]
@@ -111,12 +108,11 @@ class TorchTransport:
 
     def finish(self, seconds: float) -> None:
         """Waits for the oldest round. Raises RuntimeError if a peer is lost or time runs out."""
-        deadline = time.monotonic() + min(seconds, _LONGEST_WAIT)
         oldest = self._rounds.popleft()
-        for work in oldest.works:
-            if oldest.blocks_host:
-                work.wait(timedelta(seconds=max(deadline - time.monotonic(), _SHORTEST_WAIT)))
-            else:
+        if oldest.blocks_host:
+            _waiter.wait(oldest.works, seconds)
+        else:
+            for work in oldest.works:
                 work.wait()
         for to, copy in oldest.deliveries:
             to.copy_(copy)

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from slantile import _architectures, _core, _folders
+from slantile._checkpoint import EVERY_FILE
 from slantile._core import KvCache
 from slantile._tensors import FLOATS, Array
+from slantile.dist._exchange import Exchange, host_id
 from slantile.llm import weights
 from slantile.llm.session import TextModel
 
@@ -33,16 +35,23 @@ class Model(TextModel):
         description: _architectures.Model,
         source: weights.Source,
         dtype: Any = None,
+        ranks: Exchange | None = None,
     ) -> None:
         arranged = weights.arrange(description, source)
         self.folder, self.description = folder, description
         self.context: int = arranged["context"]
         self.dtype = weights.default_dtype(arranged) if dtype is None else _dtype_name(dtype)
-        self.decoder = _core.Decoder(arranged, self.dtype)
+        self._ranks = ranks
+        on_ranks = (ranks.core, ranks.timeout) if ranks else ()
+        self.decoder = _core.Decoder(arranged, self.dtype, *on_ranks)
 
     def __repr__(self) -> str:
         kind = self.description.model_type
         return f"<slantile.llm.Model: {kind} from {self.folder}, dtype {self.dtype}>"
+
+    def new_seed(self) -> int:
+        seed = super().new_seed()
+        return int(self._ranks.all_gather(seed)[0]) if self._ranks else seed
 
     def new_cache(self) -> KvCache:
         """The keys and values of one sequence, which is empty so far."""
@@ -74,20 +83,49 @@ class Model(TextModel):
         Returns float32 logits for each: [1, vocabulary] of its last token, or with `all_logits`,
         [tokens, vocabulary]. They are views of one array.
         """
-        requests = [self._request(index, pair, all_logits) for index, pair in enumerate(batch)]
+        try:
+            requests = [self._request(index, pair, all_logits) for index, pair in enumerate(batch)]
+        except (TypeError, ValueError) as error:
+            if self._ranks:
+                self._ranks.core.refuse(error, self._ranks.timeout)
+            raise
         logits = self.decoder.forward(requests)
         ends = itertools.accumulate((rows for _, _, rows in requests), initial=0)
         return [logits[start:end] for start, end in itertools.pairwise(ends)]
 
 
-def load(model: str | os.PathLike[str], dtype: Any = None) -> Model:
+def _open(folder: Path, dtype: Any, ranks: Exchange | None, checked: slice = EVERY_FILE) -> Model:
+    reader = _folders.open_reader(folder, checked)
+    result = Model(reader.folder, reader.description, reader, dtype, ranks)
+    reader.tensors.expect_all_read()
+    return result
+
+
+def load(
+    model: str | os.PathLike[str], dtype: Any = None, group: Any = None, *, timeout: float = 300
+) -> Model:
     """A model, quantised or not, from a folder or from OWNER/NAME on the Hugging Face hub.
 
     `dtype` is that of the activations and the cache. By default it is float16 for a quantised
     model, and otherwise the type of the weights.
+
+    With `group`, an mpi4py communicator or a torch process group, each rank holds its share of the
+    weights and the caches. All ranks make the same calls, and get the results of a single process.
+    `timeout` is the longest wait for another rank, in seconds.
     """
-    dtype = None if dtype is None else _dtype_name(dtype)
-    reader = _folders.open_reader(_folders.locate(model))
-    result = Model(reader.folder, reader.description, reader, dtype)
-    reader.tensors.expect_all_read()
+
+    def find() -> tuple[Path, Any]:
+        name = None if dtype is None else _dtype_name(dtype)
+        return _folders.locate(model), name
+
+    if group is None:
+        return _open(*find(), None)
+    ranks = Exchange(group, timeout)
+    folder, name = ranks.on_all_ranks(find)
+    # Ranks that see the very same files divide the checksums among them.
+    copies = ranks.all_gather([host_id(), folder.stat().st_dev, folder.stat().st_ino])
+    own = copies[ranks.rank]
+    checked = slice(copies[: ranks.rank].count(own), None, copies.count(own))
+    result = ranks.on_all_ranks(lambda: _open(folder, name, ranks, checked))
+    result.forward([])  # Every step compares the ranks' models, even an empty one.
     return result

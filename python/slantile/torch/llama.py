@@ -8,12 +8,11 @@ from torch import Tensor, nn
 import slantile as st
 from slantile._architectures import ATTENTION_LAYERS, HEAD_NORMS, MLP_LAYERS
 from slantile.torch.layers import Linear
-from slantile.torch.parallel import ColumnParallelLinear, RowParallelLinear, share_of
+from slantile.torch.parallel import ColumnParallelLinear, GatheredLinear, share_of
 from slantile.torch.split_check import Cut, check_cuts
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-# A block's last projection is split by its inputs, and the others by their outputs.
 _QUERIES, _KEYS, _VALUES, _OUTPUT = ATTENTION_LAYERS
 
 
@@ -85,12 +84,15 @@ def _sum_gradient(parameter: Tensor, rows: range, count: int, options: dict[str,
     parameter.requires_grad_(was_trained)
 
 
-def _apply(cut: Cut, options: dict[str, Any]) -> None:
+def _apply(cut: Cut, inputs: list[range], options: dict[str, Any]) -> None:
+    """`inputs` tells which inputs of the last projection each rank computes."""
     block, last = cut.block, cut.last
     for name, features in cut.features.items():
         whole = getattr(block, name)
-        kind = RowParallelLinear if name == last else ColumnParallelLinear
-        shard = kind(whole, features=features, **options)
+        if name == last:
+            setattr(block, name, GatheredLinear(whole, inputs, **options))
+            continue
+        shard = ColumnParallelLinear(whole, features=features, **options)
         setattr(block, name, shard)
         if cut.shares_keys and name in (_KEYS, _VALUES):
             for parameter in shard.parameters():
@@ -131,6 +133,8 @@ def shard_llama(
     """Keep only this rank's part of every attention and MLP projection, in place.
 
     Every rank starts from the same model, passes it the same input, and gets the same output.
+    After `accelerate`, that has the bits of the whole model. `wire_dtype` is for the gradients.
+
     Blocks are found by the names that Llama, Mistral and Qwen give their projections, and are run
     on a few tokens to check that their heads or channels are independent. If one cannot be split,
     nothing is changed. `example_inputs` are keyword arguments for that run of `model`. They are
@@ -139,9 +143,11 @@ def shard_llama(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is of type {type(model).__name__}; expected a torch.nn.Module")
     rank, size = st.dist.rank_and_size(group)
+    by_rank = [_find_cuts(model, each, size) for each in range(size)]
     if size > 1:
         # All ranks check the same rank's part, so that they all reach the same verdict.
-        check_cuts(model, _find_cuts(model, size - 1, size), example_inputs)
-    for cut in _find_cuts(model, rank, size):
-        _apply(cut, {"group": group, "wire_dtype": wire_dtype, "timeout": timeout})
+        check_cuts(model, by_rank[-1], example_inputs)
+    options = {"group": group, "wire_dtype": wire_dtype, "timeout": timeout}
+    for cuts in zip(*by_rank, strict=True):
+        _apply(cuts[rank], [cut.features[cut.last] for cut in cuts], options)
     return model

@@ -6,6 +6,7 @@ their first axis.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -87,6 +88,46 @@ class _RowProduct(torch.autograd.Function):
         elif ctx.needs_input_grad[0]:
             grad_x = st.matmul(grad, weight)
         return grad_x, *_parameter_gradients(ctx, grad, x, weight), None, None
+
+
+def _gather_columns(own: Tensor, columns: Sequence[range], options: dict[str, Any]) -> Tensor:
+    """Puts the ranks' matrices side by side. Rank r's holds `columns[r]` of the result."""
+    rows = len(own)
+    # The operator gathers rows, so each rank's values travel in order as one row for each column.
+    sent = own.detach().reshape(own.shape[1], rows)
+    _, gathered = st.dist.all_gather_matmul(
+        sent, sent.new_empty(rows, 0), return_gathered=True, **options
+    )
+    whole = own.new_empty(rows, len(gathered))
+    for place, part in zip(columns, gathered.split(list(map(len, columns))), strict=True):
+        whole[:, place.start : place.stop] = part.view(rows, len(place))
+    return whole
+
+
+class _GatheredProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: "GatheredLinear"
+    ) -> Any:
+        ctx.layer = layer
+        x = _gather_columns(x, layer.inputs, layer.options)
+        ctx.save_for_backward(x, weight)
+        own = st.matmul(x, weight.T, bias=bias)
+        return _gather_columns(own, layer.outputs, layer.options)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> _Gradients:
+        (x, weight), layer = ctx.saved_tensors, ctx.layer
+        grad = grad[:, layer.features.start : layer.features.stop]
+        grad_x = None
+        if ctx.needs_input_grad[0]:
+            options = layer.options | {"wire_dtype": layer.wire_dtype}
+            # The operator scatters blocks of rows in rank order, which need not be the inputs'.
+            blocks = torch.cat([weight.T[each.start : each.stop] for each in layer.inputs])
+            rows = len(layer.inputs[layer.rank])
+            grad_x = st.dist.matmul_reduce_scatter(blocks, grad.T, rows=rows, **options).T
+        return grad_x, *_parameter_gradients(ctx, grad, x, weight), None
 
 
 class _Shard(nn.Module):
@@ -182,3 +223,22 @@ class RowParallelLinear(_Shard):
             rows = len(share_of(len(x), self.rank, self.size)) * math.prod(x.shape[1:-1])
         y = _RowProduct.apply(*self._operands(x), self, rows)
         return self._shaped_like(y, x)
+
+
+class GatheredLinear(_Shard):
+    """Is passed some input features and returns the whole output, with the whole layer's bits.
+
+    It gathers the inputs, multiplies them by its share of the output features, and gathers those,
+    so no sum crosses ranks. Rank r passes the features `inputs[r]`.
+    """
+
+    _axis = 0
+
+    def __init__(self, linear: nn.Linear, inputs: Sequence[range], **options: Any) -> None:
+        super().__init__(linear, **options)
+        self.inputs = inputs
+        self.outputs = [share_of(linear.out_features, rank, self.size) for rank in range(self.size)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = _GatheredProduct.apply(*self._operands(x), self)
+        return y.view(*x.shape[:-1], y.shape[1])

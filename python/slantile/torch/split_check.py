@@ -28,7 +28,7 @@ class Cut:
 
     name: str
     block: Any
-    # For each projection, its outputs that are kept; for the last one, its inputs.
+    # For each projection, its outputs that are kept; for the last one, the inputs that it passes.
     features: dict[str, range]
     shares_keys: bool = False  # Other ranks hold the same key and value head.
 
