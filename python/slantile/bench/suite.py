@@ -29,7 +29,7 @@ SUITES = {
     "model": "a whole model on the decoder, beside llama.cpp; only when named",
     "accelerate": "downloaded models after accelerate, beside stock ones; only when named",
     "cuda": "the CUDA kernels beside cuBLAS and torch; only when named",
-    "dist": "the tensor-parallel operators; the default under mpirun or torchrun, and only there",
+    "dist": "the tensor-parallel operators and the decoder; only under mpirun or torchrun",
 }
 
 

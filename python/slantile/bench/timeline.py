@@ -61,7 +61,9 @@ def _draw_row(axes: Axes, result: Result) -> None:
 
 
 def draw(path: Path, suites: list[SuiteReport], title: str) -> None:
-    results = suites[0].results
+    results = [result for result in suites[0].results if result.trace]
+    if not results:
+        raise ValueError("--plot draws the operators' rows, and none of them was chosen")
     figure = Figure(figsize=(9, 1.75 * len(results) + 1), layout="constrained")
     for index, result in enumerate(results):
         _draw_row(figure.add_subplot(len(results), 1, index + 1), result)

@@ -21,6 +21,7 @@ from slantile.bench.case import CeilingTiming, Result, Timing
 from slantile.bench.data import Array, aligned, product_error
 from slantile.bench.ranks import Ranks, join
 from slantile.bench.suite import Row, Session
+from slantile.bench.suites import dist_decoder
 from slantile.bench.suites.matmul import FEW_ROWS, Operands, Shape
 
 UNFUSED, ALONE = "unfused", "matmul alone"
@@ -212,3 +213,4 @@ def rows() -> Iterator[Row]:
             yield row(f"{operator}-f32", operator, Shape(_M, _K, _N), f32_out=True)
         for m in (1, 4, 16, 64, 256, 512, 1024):
             yield row(f"{operator}-m{m}", operator, Shape(m, _K, _N))
+    yield from dist_decoder.rows()
