@@ -51,7 +51,7 @@ TEST_F(COperators, Matmul) {
                        slantile_row_major(in_a.view().data, SLANTILE_BF16, 6, 5, 5),
                        slantile_col_major(in_b.view().data, SLANTILE_BF16, 5, 19, 5),
                        to_c(out.view()), &bias, 0.5F, 3.0F, nullptr));
-  EXPECT_TRUE(out.holds(model_matmul(a, b, epilogue)));
+  EXPECT_TRUE(out.holds(reference_matmul(a, b, epilogue)));
 }
 
 TEST_F(COperators, BatchesOfPointersListsAndStrides) {
@@ -61,7 +61,7 @@ TEST_F(COperators, BatchesOfPointersListsAndStrides) {
   EXPECT_TRUE(succeeds(slantile_batch_matmul, all_a, split(to_c(in_b.view()), 1),
                        slantile_batch{.count = 2, .list = list.data()}, &bias, 0.5F, 3.0F,
                        nullptr));
-  EXPECT_TRUE(out.holds(model_matmul(a, b, epilogue)));
+  EXPECT_TRUE(out.holds(reference_matmul(a, b, epilogue)));
 }
 
 TEST_F(COperators, MaskedBmm) {
@@ -79,8 +79,8 @@ TEST_F(COperators, MaskedBmm) {
                          1.0F, nullptr));
     Values expected(6, 19, valid.zero_invalid != 0 ? 0 : 1);
     const Epilogue scaled{.alpha = 2, .beta = 1, .out = ones};
-    expected.paste(0, 0, model_matmul(a.block(0, 0, 1, 2), b.block(0, 0, 2, 19), scaled));
-    expected.paste(3, 0, model_matmul(a.block(3, 0, 3, 5), b.block(0, 0, 5, 4), scaled));
+    expected.paste(0, 0, reference_matmul(a.block(0, 0, 1, 2), b.block(0, 0, 2, 19), scaled));
+    expected.paste(3, 0, reference_matmul(a.block(3, 0, 3, 5), b.block(0, 0, 5, 4), scaled));
     EXPECT_TRUE(result.holds(expected));
   }
 }
@@ -93,8 +93,8 @@ TEST_F(COperators, GroupedMatmul) {
       succeeds(slantile_grouped_matmul, to_c(in_a.view()), split(to_c(in_experts.view()), 2),
                slantile_contiguous(sizes.data(), SLANTILE_I64, 2), to_c(out.view()), 1, nullptr));
   Values expected(6, 19);
-  expected.paste(0, 0, model_matmul(a.block(0, 0, 1, 5), experts.block(0, 0, 5, 19)));
-  expected.paste(1, 0, model_matmul(a.block(1, 0, 3, 5), experts.block(5, 0, 5, 19)));
+  expected.paste(0, 0, reference_matmul(a.block(0, 0, 1, 5), experts.block(0, 0, 5, 19)));
+  expected.paste(1, 0, reference_matmul(a.block(1, 0, 3, 5), experts.block(5, 0, 5, 19)));
   EXPECT_TRUE(out.holds(expected));
 }
 
@@ -136,19 +136,20 @@ TEST_F(COperators, QuantisedLayer) {
                                                           static_cast<int>(format), 6, 6);
     EXPECT_TRUE(succeeds(slantile_flat_quant, split(to_c(tokens.view()), 6), to_c(p1.view()),
                          &right, xq, options.clip_ratio, options.dst_max, SLANTILE_FLAT_AUTO));
-    const Codes x_codes = model_quantize(
-        model_transform(tokens.values(), p1.values(), p2.values(), DType::bf16), format, options);
+    const Codes x_codes = reference_quantize(
+        reference_transform(tokens.values(), p1.values(), p2.values(), DType::bf16), format,
+        options);
     EXPECT_TRUE(x.holds(x_codes));
     const Output values(6, 6);
     EXPECT_TRUE(succeeds(slantile_dequantize, xq, to_c(values.view())));
-    EXPECT_TRUE(values.holds(model_dequantize(x_codes)));
+    EXPECT_TRUE(values.holds(reference_dequantize(x_codes)));
 
     const QuantOutput w(is_mx ? format : QuantFormat::int4, 19, 6);
     const slantile_quantized wq = to_c(w.view());
     EXPECT_TRUE(succeeds(slantile_quantize, to_c(Input(weights, DType::f16).view()), wq,
                          options.clip_ratio, options.dst_max));
-    const Values expected = model_quant_matmul(
-        x_codes, model_quantize(weights, w.view().format, options), in_bias.values());
+    const Values expected = reference_quant_matmul(
+        x_codes, reference_quantize(weights, w.view().format, options), in_bias.values());
     EXPECT_TRUE(succeeds(slantile_quant_matmul, xq, wq, to_c(out.view()), &bias));
     EXPECT_TRUE(out.holds(expected));
 
@@ -303,7 +304,7 @@ TEST_F(CAbi, PlansAndTuning) {
   EXPECT_TRUE(plans[0].tile_n == plan(same).tile_n && plans[1].tile_n == 0);
   EXPECT_TRUE(succeeds(slantile_matmul, to_c(in_a.view()), to_c(in_b.view()), to_c(out.view()),
                        nullptr, 1.0F, 0.0F, plans.data()));
-  EXPECT_TRUE(out.holds(model_matmul(a, b)));
+  EXPECT_TRUE(out.holds(reference_matmul(a, b)));
 
   slantile_on_trial* stop = [](void* done, const slantile_trial* trial) {
     *static_cast<int64_t*>(done) = trial->done;

@@ -19,7 +19,7 @@ class Digester {
  public:
   Digester() {
     for (int round = 0; round < 24; ++round) {
-      add_products(random_product(random_, 20, 600, 70));
+      add_products(random_matmul_case(random_, 20, 600, 70));
       add_dot(random_.between(1, 3000));
       const int64_t m = random_.between(1, 20);
       const int64_t n = random_.between(1, 40);
@@ -58,8 +58,8 @@ class Digester {
     return {random_values(random_, dtype, rows, cols), dtype, storage};
   }
 
-  void add_products(const Product& p) {
-    const ProductData data = random_data(p);
+  void add_products(const MatmulCase& p) {
+    const MatmulData data = random_data(p);
     const Input a(data.a, p.a_type);
     const Input b(data.b, p.b_type, random_.pick({Storage::row, Storage::col}));
     const Input bias(data.bias, DType::f32);

@@ -63,7 +63,7 @@ TEST(TensorParallel, AllGatherHasTheBitsOfOneMatmul) {
       if (own.one_in(2)) options.trace = &trace;
       dist::all_gather_matmul(a[rank], b, {out.view(), gathered.view()}, group, options);
       EXPECT_TRUE(gathered.holds(all));
-      EXPECT_TRUE(out.holds(model_matmul(
+      EXPECT_TRUE(out.holds(reference_matmul(
           all, b.values(),
           {.out_type = out.view().dtype, .bias = bias.values(), .a_type = b.view().dtype})));
     });
@@ -85,7 +85,7 @@ TEST(TensorParallel, ReductionsAddInRankOrder) {
     Values sum(m, n);
     for (int rank = 0; rank < world.ranks; ++rank) {
       const int64_t k = random_size(random, wide ? 2 : 30);
-      const Values product = model_matmul(
+      const Values product = reference_matmul(
           a.emplace_back(random_input(random, dtype, m, k)).values(),
           b.emplace_back(random_input(random, dtype, k, n)).values(),
           {.out_type = world.ranks > 1 ? shared.wire_dtype : DType::f32, .a_type = dtype});

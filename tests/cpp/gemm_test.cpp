@@ -32,7 +32,7 @@ TEST(Gemm, RunsInsideAnotherParallelRegion) {
     const DType dtype = random.pick(kFloatTypes);
     const Input a(random_values(random, dtype, m, k), dtype);
     const Input b(random_values(random, dtype, k, n), dtype, random.pick(kInputStorages));
-    const Values expected = model_matmul(a.values(), b.values(), {.a_type = dtype});
+    const Values expected = reference_matmul(a.values(), b.values(), {.a_type = dtype});
     const Plan plan = random_plan(random);
     const ConstBatch all_a = a.view();
     const ConstBatch all_b = b.view();
@@ -78,7 +78,7 @@ TEST(Gemm, TheEpilogueAppliesAGateAndAddsAResidual) {
     const Input residual(random_values(random, out_type, m, n), out_type,
                          random.pick(kOutputStorages));
     const Values addend = residual.values();
-    Values expected = model_matmul(a.values(), b.values(), {.a_type = DType::f32});
+    Values expected = reference_matmul(a.values(), b.values(), {.a_type = DType::f32});
     for (size_t i = 0; i < expected.data.size(); ++i) {
       const float gated = expected.data[i] * std::max(gate.data[i], 0.0F);
       expected.data[i] = round_to(out_type, gated + addend.data[i]);

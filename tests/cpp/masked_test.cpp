@@ -52,7 +52,7 @@ struct Entry {
   Values a, b, out, expected;
 };
 
-Entry make_entry(Random& random, const Product& p, const int64_t* row_is_valid, int64_t k,
+Entry make_entry(Random& random, const MatmulCase& p, const int64_t* row_is_valid, int64_t k,
                  int64_t n, const Values& b, bool zero_invalid) {
   Entry entry{Values(p.m, p.k, kNaN), Values(p.k, p.n, kNaN),
               random_values(random, p.out_type, p.m, p.n)};
@@ -61,7 +61,7 @@ Entry make_entry(Random& random, const Product& p, const int64_t* row_is_valid, 
   entry.b.paste(0, 0, valid_b);
   const Values a = random_values(random, p.a_type, p.m, k);
   const Values product =
-      model_matmul(a, valid_b, {p.out_type, p.alpha, p.beta, {}, entry.out, p.a_type});
+      reference_matmul(a, valid_b, {p.out_type, p.alpha, p.beta, {}, entry.out, p.a_type});
   for (int64_t i = 0; i < p.m; ++i) {
     if (row_is_valid[i] == 0) continue;
     entry.a.paste(i, 0, a.block(i, 0, 1, k));
@@ -104,7 +104,7 @@ std::vector<int64_t> random_lengths(Random& random, int64_t count, int64_t most)
 
 TEST(MaskedBmm, RandomStridedBatches) {
   for_seeds(1000, [](Random& random) {
-    const Product p = random_product(random, 40, random.pick({40, 40, 40, 300}), 50);
+    const MatmulCase p = random_matmul_case(random, 40, random.pick({40, 40, 40, 300}), 50);
     const int64_t count = random.between(1, 5);
     const bool by_mask = random.one_in(2);
     const bool one_b = random.one_in(4);
@@ -149,7 +149,7 @@ TEST(MaskedBmm, RandomStridedBatches) {
 
 TEST(MaskedBmm, ListsWhoseEntriesDifferInShapeAndLayout) {
   for_seeds(300, [](Random& random) {
-    Product p = random_product(random, 30, 40, 50);
+    MatmulCase p = random_matmul_case(random, 30, 40, 50);
     const int64_t count = random.between(1, 4);
     const bool by_mask = random.one_in(2);
     const auto storage = [&] {
@@ -189,7 +189,7 @@ TEST(MaskedBmm, ListsWhoseEntriesDifferInShapeAndLayout) {
 }
 
 TEST(MaskedBmm, PointerArrays) {
-  const ProductData data = random_data({.m = 7, .k = 9, .n = 20});
+  const MatmulData data = random_data({.m = 7, .k = 9, .n = 20});
   const std::array a{Input(data.a, DType::bf16), Input(Values(7, 9, 1), DType::bf16)};
   const Input b(data.b, DType::bf16, Storage::col);
   const std::array out{Output(7, 20), Output(7, 20)};
@@ -199,7 +199,8 @@ TEST(MaskedBmm, PointerArrays) {
   masked_bmm(ConstBatch::pointers(a_addresses, ConstMatrix::row_major(nullptr, DType::bf16, 7, 9)),
              ConstBatch::pointers(b_addresses, ConstMatrix::col_major(nullptr, DType::bf16, 9, 20)),
              Batch::pointers(out_addresses, Matrix::row_major(nullptr, DType::f32, 7, 20)));
-  for (int i = 0; i < 2; ++i) EXPECT_TRUE(out.at(i).holds(model_matmul(a.at(i).values(), data.b)));
+  for (int i = 0; i < 2; ++i)
+    EXPECT_TRUE(out.at(i).holds(reference_matmul(a.at(i).values(), data.b)));
 }
 
 // NaN shows that a masked row is not used. Unmapped pages show that it is not even touched.
@@ -233,7 +234,7 @@ TEST(MaskedBmm, MaskedRowsAreNeverTouched) {
 TEST(MaskedBmm, MoreRunsOfRowsThanTheScheduleHoldsAtOnce) {
   SKIP_IF_SCALED_DOWN();
   Random random(6);
-  const Product p{.m = 150000, .k = 2, .n = 3, .beta = 1};
+  const MatmulCase p{.m = 150000, .k = 2, .n = 3, .beta = 1};
   const std::vector<int64_t> mask = random_mask(random, {p.m / 2}, p.m, Padding::holes);
   const Entry entry = make_entry(random, p, mask.data(), p.k, p.n,
                                  random_values(random, p.b_type, p.k, p.n), false);
@@ -281,7 +282,7 @@ TEST(MaskedBmm, RefusesBadMasksAndLengthsBeforeWriting) {
   EXPECT_TRUE(out.holds(Values(6, 5, kNaN)));
 }
 
-void check_groups(Random& random, const Product& p, const std::vector<int64_t>& sizes) {
+void check_groups(Random& random, const MatmulCase& p, const std::vector<int64_t>& sizes) {
   const int64_t groups = std::ssize(sizes);
   const int64_t total = std::accumulate(sizes.begin(), sizes.end(), int64_t{0});
   const int64_t rows = total + random.pick({0, 1, 9});
@@ -296,7 +297,7 @@ void check_groups(Random& random, const Product& p, const std::vector<int64_t>& 
     a.paste(row, 0, tokens);
     b.paste(group * p.k, 0, weights);
     expected.paste(row, 0,
-                   model_matmul(tokens, weights, {.out_type = p.out_type, .a_type = p.a_type}));
+                   reference_matmul(tokens, weights, {.out_type = p.out_type, .a_type = p.a_type}));
   }
   const Input a_memory(a, p.a_type, p.a_storage, p.flush);
   const Input b_memory(b, p.b_type, random.pick(kOutputStorages), p.flush);
@@ -312,7 +313,7 @@ void check_groups(Random& random, const Product& p, const std::vector<int64_t>& 
 
 TEST(GroupedMatmul, RandomGroups) {
   for_seeds(500, [](Random& random) {
-    Product p = random_product(random, 0, random.pick({40, 40, 40, 300}), 50);
+    MatmulCase p = random_matmul_case(random, 0, random.pick({40, 40, 40, 300}), 50);
     if (p.a_storage == Storage::same_rows || p.a_storage == Storage::same_cols)
       p.a_storage = Storage::row;
     std::vector<int64_t> sizes(random.between(1, 7));

@@ -18,7 +18,7 @@ constexpr std::array<std::pair<DType, DType>, 5> kTypePairs{{{DType::bf16, DType
                                                              {DType::f32, DType::f16}}};
 
 // Runs `product` with every pair of types and every layout of b that has code of its own.
-void check_variants(Product product) {
+void check_variants(MatmulCase product) {
   for (const auto& [a_type, b_type] : kTypePairs) {
     for (const Storage storage : kDirectStorages) {
       if (!in_sample()) continue;
@@ -44,26 +44,26 @@ TEST(Matmul, SmallExample) {
 
 TEST(Matmul, RandomProducts) {
   for_seeds(3000, [](Random& random) {
-    ASSERT_TRUE(matmul_is_exact(random_product(random, 40, 70, 100)));
+    ASSERT_TRUE(matmul_is_exact(random_matmul_case(random, 40, 70, 100)));
   });
 }
 
 TEST(Matmul, RandomDeepProducts) {
   for_seeds(300, [](Random& random) {
-    ASSERT_TRUE(matmul_is_exact(random_product(random, 30, 1100, 70)));
+    ASSERT_TRUE(matmul_is_exact(random_matmul_case(random, 30, 1100, 70)));
   });
 }
 
 // Few columns run as the transposed product, with a bias for each row.
 TEST(Matmul, RandomTallProducts) {
   for_seeds(150, [](Random& random) {
-    ASSERT_TRUE(matmul_is_exact(random_product(random, 700, random.pick({20, 20, 300}), 10)));
+    ASSERT_TRUE(matmul_is_exact(random_matmul_case(random, 700, random.pick({20, 20, 300}), 10)));
   });
 }
 
 TEST(Matmul, RandomWideProducts) {
   for_seeds(100, [](Random& random) {
-    Product product = random_product(random, 14, 20, 1500);
+    MatmulCase product = random_matmul_case(random, 14, 20, 1500);
     if (product.plan) product.plan->tile_n *= 8;
     ASSERT_TRUE(matmul_is_exact(product));
   });
@@ -71,7 +71,7 @@ TEST(Matmul, RandomWideProducts) {
 
 TEST(Matmul, NanLeftInScratchIsHarmless) {
   for_seeds(100, [](Random& random) {
-    Product product = random_product(random, 30, 300, 70);
+    MatmulCase product = random_matmul_case(random, 30, 300, 70);
     product.poison_scratch = true;
     ASSERT_TRUE(matmul_is_exact(product));
   });
@@ -89,11 +89,11 @@ TEST(Matmul, LargeProductsUnderThePlannersOwnPlan) {
 
 TEST(Matmul, AgreesWithFloat64) {
   for_seeds(200, [](Random& random) {
-    Product p = random_product(random, 30, 600, 40);
+    MatmulCase p = random_matmul_case(random, 30, 600, 40);
     p.alpha = 0.3F;
     p.beta = -0.7F;
     p.bias_type = DType::f32;
-    const ProductData data = random_data(p);
+    const MatmulData data = random_data(p);
     const Input a(data.a, p.a_type, p.a_storage);
     const Input b(data.b, p.b_type, p.b_storage);
     const Input bias(data.bias, DType::f32);
@@ -112,7 +112,7 @@ TEST(Matmul, EveryEdgeOfTheRegisterTile) {
   for (int64_t m = 1; m <= 25; ++m) {
     for (int64_t n = 1; n <= 66; ++n) {
       for (const Flush flush : kFlushes) {
-        Product p = random_product(random, 0, 0, 0);
+        MatmulCase p = random_matmul_case(random, 0, 0, 0);
         if (!in_sample()) continue;
         p.m = m;
         p.k = 3;
@@ -225,7 +225,7 @@ TEST(Matmul, EveryOutputLayoutAndEpilogue) {
     for (const DType out_type : kFloatTypes) {
       for (int options = 0; options < 16; ++options) {
         if (!in_sample()) continue;
-        Product p{.m = 14, .k = 5, .n = 35, .out_type = out_type, .out_storage = storage};
+        MatmulCase p{.m = 14, .k = 5, .n = 35, .out_type = out_type, .out_storage = storage};
         if ((options & 1) != 0) p.alpha = -0.3F;
         if ((options & 2) != 0) p.beta = 1.7F;
         if ((options & 4) != 0) p.bias_type = out_type;
@@ -250,7 +250,7 @@ TEST(Matmul, OddStridesAtAnEdge) {
 
 TEST(Matmul, AnyDimensionMayBeZero) {
   for (int zeros = 1; zeros < 8; ++zeros) {
-    Product p{.m = zeros & 1 ? 0 : 3, .k = zeros & 2 ? 0 : 3, .n = zeros & 4 ? 0 : 3};
+    MatmulCase p{.m = zeros & 1 ? 0 : 3, .k = zeros & 2 ? 0 : 3, .n = zeros & 4 ? 0 : 3};
     check_variants(p);
     p.beta = 1;
     check_variants(p);
@@ -287,7 +287,7 @@ TEST(Matmul, LeadingDimensionBeyond32Bits) {
   Random random(2);
   const Values a = random_values(random, DType::bf16, kSize, kSize);
   const Values b = random_values(random, DType::bf16, kSize, kSize);
-  const Values expected = model_matmul(a, b, {.out_type = DType::bf16});
+  const Values expected = reference_matmul(a, b, {.out_type = DType::bf16});
   for (const bool transposed : {false, true}) {
     // The three matrices' rows take turns in one mapping.
     constexpr int64_t kLeading = (int64_t{1} << 31) + 64;
@@ -315,7 +315,7 @@ TEST(Matmul, LeadingDimensionBeyond32Bits) {
 
 TEST(Matmul, BatchAxesBroadcast) {
   for_seeds(150, [](Random& random) {
-    const Product p = random_product(random, 14, 20, 35);
+    const MatmulCase p = random_matmul_case(random, 14, 20, 35);
     const int64_t outer = random.between(1, 3);
     const int64_t inner = random.between(1, 3);
     // Each input has both axes, or lacks one (size 1), or lacks the outer one altogether.
@@ -336,9 +336,9 @@ TEST(Matmul, BatchAxesBroadcast) {
       for (int64_t j = 0; j < inner; ++j) {
         expected.paste(
             (i * inner + j) * p.m, 0,
-            model_matmul(a.block((i % a_outer * a_inner + j % a_inner) * p.m, 0, p.m, p.k),
-                         b.block((i % b_outer * b_inner + j % b_inner) * p.k, 0, p.k, p.n),
-                         {.out_type = p.out_type, .a_type = p.a_type}));
+            reference_matmul(a.block((i % a_outer * a_inner + j % a_inner) * p.m, 0, p.m, p.k),
+                             b.block((i % b_outer * b_inner + j % b_inner) * p.k, 0, p.k, p.n),
+                             {.out_type = p.out_type, .a_type = p.a_type}));
       }
     }
     const Input a_memory(a, p.a_type, random.pick(kOutputStorages), p.flush);

@@ -70,7 +70,7 @@ TEST(Numerics, EveryNumberIsWidenedExactly) {
     const Values one(1, 1, 1);
     const Values zeros(1, n);
     for (const Kernel kernel : kKernels) {
-      Product p{.n = n, .a_type = dtype, .b_type = dtype, .plan = plan_with(kernel)};
+      MatmulCase p{.n = n, .a_type = dtype, .b_type = dtype, .plan = plan_with(kernel)};
       for (const Storage storage : {Storage::row, Storage::padded_col, Storage::odd}) {
         p.b_storage = storage;
         ASSERT_TRUE(matmul_is_exact(p, {.a = one, .b = all, .out = zeros}));
@@ -92,14 +92,14 @@ TEST(Numerics, DenormalsAtEveryPosition) {
     for (const Storage storage : {Storage::row, Storage::col, Storage::packed}) {
       for (const Kernel kernel : kKernels) {
         if (!in_sample()) continue;
-        const Product p{.m = 3,
-                        .k = 35,
-                        .n = 35,
-                        .a_type = dtype,
-                        .b_type = dtype,
-                        .b_storage = storage,
-                        .plan = plan_with(kernel)};
-        ProductData data = random_data(p);
+        const MatmulCase p{.m = 3,
+                           .k = 35,
+                           .n = 35,
+                           .a_type = dtype,
+                           .b_type = dtype,
+                           .b_storage = storage,
+                           .plan = plan_with(kernel)};
+        MatmulData data = random_data(p);
         for (float& value : data.b.data) value = round_to(dtype, value * spacing(dtype, 0) * 128);
         ASSERT_TRUE(matmul_is_exact(p, data));
       }
@@ -139,8 +139,8 @@ TEST(Numerics, SumsThatUnderflowKeepTheirSign) {
 
 TEST(Numerics, NanAndInfReachOnlyWhatDependsOnThem) {
   for_seeds(500, [](Random& random) {
-    const Product p = random_product(random, 26, random.pick({20, 20, 300}), 50);
-    ProductData data = random_data(p);
+    const MatmulCase p = random_matmul_case(random, 26, random.pick({20, 20, 300}), 50);
+    MatmulData data = random_data(p);
     for (Values* values : {&data.a, &data.b, &data.bias, &data.out}) {
       for (int count = 0; count < 2 && !values->data.empty(); ++count) {
         // The last row and column are the ones that a kernel might repeat to fill a tile.
@@ -184,14 +184,14 @@ void call_in_mode(uint64_t flags, const std::function<void()>& call) {
 }
 
 TEST(Numerics, TheCallersModeChangesNothingAndIsRestored) {
-  const Product p{.m = 14, .k = 20, .n = 600, .a_type = DType::f32, .b_type = DType::f32};
-  ProductData data = random_data(p);
+  const MatmulCase p{.m = 14, .k = 20, .n = 600, .a_type = DType::f32, .b_type = DType::f32};
+  MatmulData data = random_data(p);
   for (int64_t k = 0; k < p.k; ++k) data.a(0, k) *= 0x1p-130F;
   const Input a(data.a, DType::f32);
   const Input b(data.b, DType::f32);
   const Input denormals(data.a.block(0, 0, 1, p.k), DType::f32);
   const Input normals(data.a.block(1, 0, 1, p.k), DType::f32);
-  const Values expected = model_matmul(data.a, data.b, {.a_type = DType::f32});
+  const Values expected = reference_matmul(data.a, data.b, {.a_type = DType::f32});
   const ConstVector all_rows = ConstVector::contiguous(&p.m, DType::i64, 1);
   for_each_isa([&] {
     for (const uint64_t flags : {kFlushDenormals, kRoundDown}) {

@@ -54,13 +54,13 @@ TEST(Nz, RefusesBadArguments) {
 }
 
 TEST(Pack, OwnsItsCopy) {
-  const ProductData data = random_data({.m = 3, .k = 20, .n = 40});
+  const MatmulData data = random_data({.m = 3, .k = 20, .n = 40});
   auto original = std::make_unique<PackedMatrix>(Input(data.b, DType::bf16));
   const PackedMatrix copy = *original;
   original.reset();
   const Output out(3, 40);
   matmul(Input(data.a, DType::bf16), copy, out);
-  EXPECT_TRUE(out.holds(model_matmul(data.a, data.b)));
+  EXPECT_TRUE(out.holds(reference_matmul(data.a, data.b)));
 }
 
 TEST(Pack, ReportsAFailedAllocation) {

@@ -51,7 +51,7 @@ TEST(Plan, AnyPlanGivesQuantMatmulTheSameBits) {
                                     random_size(random, 2400), random_size(random, 70));
     const Codes x = random_codes(random, p.a_format, p.m, p.k);
     const Codes w = random_codes(random, p.b_format, p.n, p.k);
-    const Values expected = model_quant_matmul(x, w);
+    const Values expected = reference_quant_matmul(x, w);
     const QuantInput left(x);
     const QuantInput right(w);
     for_each_isa([&] {
@@ -185,10 +185,10 @@ class TuningProcess : public testing::Test {
   // Whatever plan it finds must work.
   static void multiply() {
     EXPECT_LE(plan(kProblem).scratch_bytes, kScratchBound);
-    const ProductData data = random_data({.m = kProblem.m, .k = kProblem.k, .n = kProblem.n});
+    const MatmulData data = random_data({.m = kProblem.m, .k = kProblem.k, .n = kProblem.n});
     const Output out(kProblem.m, kProblem.n);
     matmul(Input(data.a, DType::bf16), Input(data.b, DType::bf16), out);
-    EXPECT_TRUE(out.holds(model_matmul(data.a, data.b)));
+    EXPECT_TRUE(out.holds(reference_matmul(data.a, data.b)));
   }
 
   TemporaryFolder cache;

@@ -42,7 +42,7 @@ void expect_model_product(Random& random, QuantFormat format, int64_t m, int64_t
   const Input bias(random_values(random, bias_type, 1, n), bias_type, storage(), flush);
   QuantMatmulOptions options;
   if (random.one_in(2)) options.bias = bias.vector();
-  const Values expected = model_quant_matmul(
+  const Values expected = reference_quant_matmul(
       x, w, options.bias ? std::optional(bias.values()) : std::nullopt, out_type);
 
   const QuantInput left(x, storage(), flush);
@@ -196,14 +196,14 @@ TEST(RowLookup, ReadsChosenRowsOfPlainAndPackedWeights) {
     const GuardedPack packed(plain, random.pick({Flush::front, Flush::back}));
     const Output all(height, w.cols);
     dequantize(packed.view(), all);
-    EXPECT_TRUE(all.holds(model_dequantize(w)));
+    EXPECT_TRUE(all.holds(reference_dequantize(w)));
 
     const std::vector<int64_t> rows = random_rows(random, random.between(0, 5), height);
     const auto expect_rows = [&](const auto& q) {
       const Output out(Values(std::ssize(rows), w.cols, 7), DType::f32,
                        random.pick(kOutputStorages));
       dequantize(q, out, vector_of(rows));
-      EXPECT_TRUE(out.holds(model_dequantize(rows_of(w, rows))));
+      EXPECT_TRUE(out.holds(reference_dequantize(rows_of(w, rows))));
     };
     expect_rows(plain.view());
     expect_rows(packed.view());
@@ -232,7 +232,8 @@ TEST(GroupedQuantMatmul, GivesEachRowTheBitsOfTheDenseProduct) {
     for (const int64_t size : sizes) {
       const Codes w = random_codes(random, format, n, k);
       const auto own = std::span(rows).subspan(first, static_cast<size_t>(size));
-      expected.paste(static_cast<int64_t>(first), 0, model_quant_matmul(rows_of(tokens, own), w));
+      expected.paste(static_cast<int64_t>(first), 0,
+                     reference_quant_matmul(rows_of(tokens, own), w));
       first += own.size();
       packs.emplace_back(inputs.emplace_back(w).view());
     }
@@ -282,7 +283,7 @@ TEST(QuantMatmul, AZeroTokenGivesTheBias) {
   const Input ones(Values(8, 8, 1), DType::bf16);
   for (const QuantFormat format : kQuantFormats) {
     const QuantInput w(
-        model_quantize(random_values(random, DType::f32, 40, 64), weights_for(format)));
+        reference_quantize(random_values(random, DType::f32, 40, 64), weights_for(format)));
     Codes zeros = uniform_codes(format, 1, 64, 0);
     zeros.scales = Values(1, zeros.scales.cols);
     for_each_isa([&] {

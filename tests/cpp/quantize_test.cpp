@@ -15,7 +15,7 @@ Values row_of(std::initializer_list<float> numbers) {
 }
 
 void expect_model_codes(const Values& x, QuantFormat format, const QuantizeOptions& options = {}) {
-  const Codes expected = model_quantize(x, format, options);
+  const Codes expected = reference_quantize(x, format, options);
   const Input input(x, DType::f32);
   for_each_isa([&] {
     const QuantOutput out(format, x.rows, x.cols);
@@ -35,7 +35,7 @@ TEST(Quantize, MatchesTheModelInEveryLayout) {
       x(0, random.between(0, x.cols - 1)) = random.pick({kNaN, kInf, -kInf, -0.0F});
     }
     const Input input(x, dtype, random.pick(kOutputStorages), flush);
-    const Codes expected = model_quantize(x, format, options);
+    const Codes expected = reference_quantize(x, format, options);
     for_each_isa([&] {
       const QuantOutput out(format, x.rows, x.cols, random.pick(kOutputStorages), flush);
       quantize(input, out, options);
@@ -129,7 +129,7 @@ TEST(Dequantize, MatchesTheModelInEveryLayout) {
     const Output out(Values(q.bytes.rows, q.cols, 7), DType::f32, random.pick(kOutputStorages),
                      flush);
     dequantize(QuantInput(q, random.pick(kOutputStorages), flush), out);
-    EXPECT_TRUE(out.holds(model_dequantize(q)));
+    EXPECT_TRUE(out.holds(reference_dequantize(q)));
   });
 }
 
@@ -144,7 +144,7 @@ void expect_model_transform(Random& random, int64_t tokens, int64_t m, int64_t n
   if (tokens > 1 && random.one_in(3)) x(m - 1, n - 1) = random.pick({kNaN, kInf});
   const Values p1 = random_values(random, dtype, m, m);
   const Values p2 = has_p2 ? random_values(random, dtype, n, n) : Values();
-  const Codes expected = model_quantize(model_transform(x, p1, p2, dtype), format, options);
+  const Codes expected = reference_quantize(reference_transform(x, p1, p2, dtype), format, options);
 
   const Flush flush = random.pick({Flush::front, Flush::back});
   const auto input = [&](const Values& values) {
@@ -200,7 +200,8 @@ TEST(FlatQuant, ValuesAroundTheSmallestNormal) {
       for (float& value : x.data) value = round_to(DType::bf16, value * 0x1p-122);
       const Values p1 = random_values(random, DType::bf16, m, m);
       const Values p2 = random_values(random, DType::bf16, p2_side, p2_side);
-      const Codes expected = model_quantize(model_transform(x, p1, p2, DType::bf16), format);
+      const Codes expected =
+          reference_quantize(reference_transform(x, p1, p2, DType::bf16), format);
       for_each_isa([&] {
         const QuantOutput out(format, 1, m * 35);
         flat_quant(Input(x, DType::bf16).view(), Input(p1, DType::bf16), Input(p2, DType::bf16),
@@ -216,7 +217,8 @@ TEST(FlatQuant, ThreadsShareAToken) {
   const Values x = random_values(random, DType::bf16, 2 * 40, 100);
   const Values p1 = random_values(random, DType::bf16, 40, 40);
   const Values p2 = random_values(random, DType::bf16, 100, 100);
-  const Codes expected = model_quantize(model_transform(x, p1, p2, DType::bf16), QuantFormat::int4);
+  const Codes expected =
+      reference_quantize(reference_transform(x, p1, p2, DType::bf16), QuantFormat::int4);
   const Input tall(x, DType::bf16);
   for_each_isa([&] {
     for (const int64_t threads : {4, 6, 9}) {

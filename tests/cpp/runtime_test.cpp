@@ -14,12 +14,12 @@ namespace slantile::rig {
 namespace {
 
 void multiply_on_threads(int64_t m) {
-  const ProductData data = random_data({.m = m, .k = 30, .n = 300});
+  const MatmulData data = random_data({.m = m, .k = 30, .n = 300});
   Plan plan = plan_with(m < 5 ? Kernel::stream : Kernel::tiled);
   plan.tile_n = 32;
   const Output out(m, 300);
   matmul(Input(data.a, DType::bf16), Input(data.b, DType::bf16), out, {.plan = plan});
-  EXPECT_TRUE(out.holds(model_matmul(data.a, data.b)));
+  EXPECT_TRUE(out.holds(reference_matmul(data.a, data.b)));
 }
 
 TEST(Threads, ManyCallersWhileTheSettingsChange) {

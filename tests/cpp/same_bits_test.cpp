@@ -16,7 +16,7 @@ Values multiply(const ConstMatrix& a, const ConstMatrix& b, const MatmulOptions&
 
 TEST(SameBits, ARowAloneAndInABatch) {
   const int64_t m = scale() < 1 ? 26 : 2048;
-  const ProductData data = random_data({.m = m, .k = 300, .n = 20});
+  const MatmulData data = random_data({.m = m, .k = 300, .n = 20});
   const Input a(data.a, DType::bf16);
   const Input b(data.b, DType::bf16, Storage::col);
   for_each_isa([&] {
@@ -60,9 +60,9 @@ TEST(SameBits, AnyThreadCount) {
 
 TEST(SameBits, EveryEntryPoint) {
   for_seeds(30, [](Random& random) {
-    const Product p{
+    const MatmulCase p{
         .m = random.between(1, 20), .k = random.between(1, 600), .n = random.between(1, 40)};
-    const ProductData data = random_data(p);
+    const MatmulData data = random_data(p);
     const Input a(data.a, DType::bf16);
     const Input b(data.b, DType::bf16);
     const Values expected = multiply(a, b);
@@ -98,7 +98,7 @@ float sum_of(Terms terms, DType dtype) {
 
 constexpr float kBig = 0x1p24;  // adding 1 to it changes nothing, and adding 2 does
 
-// Numbers worked out by hand, so that the model and the library cannot share a misreading.
+// Numbers worked out by hand, so that the reference and the library cannot share a misreading.
 TEST(SameBits, TheOrderOfSummation) {
   const auto sum = [](Terms terms) { return sum_of(terms, DType::f32); };
   for_each_isa([&] {
@@ -156,10 +156,10 @@ TEST(SameBits, Bf16SumsAreFlushedAfterRounding) {
 TEST(SameBits, Bf16UnderflowsAnywhereInAProduct) {
   if (x86_flushes_too_soon()) GTEST_SKIP() << "this emulator flushes before it rounds";
   for_seeds(100, [](Random& random) {
-    Product product = random_product(random, random.pick({4, 60}), 700, 100);
+    MatmulCase product = random_matmul_case(random, random.pick({4, 60}), 700, 100);
     product.a_type = product.b_type = DType::bf16;
     if (product.m * product.k * product.n == 0 || product.alpha == 0) return;
-    ProductData data = random_data(product);
+    MatmulData data = random_data(product);
     const int64_t row = random.between(0, product.m - 1);
     const int64_t col = random.between(0, product.n - 1);
     for (int64_t k = 0; k < product.k; ++k) {

@@ -49,10 +49,10 @@ TEST(Beyond32Bits, MaskedGroupedAndPacked) {
     const FarRows masked(Values(18, 18, kNaN), DType::f32);
     masked_bmm(stacked<const std::byte>(far_a.view(), 2), twice_b, stacked(masked.view(), 2),
                {.lengths = lengths});
-    EXPECT_TRUE(masked.holds(model_matmul(a, b)));
+    EXPECT_TRUE(masked.holds(reference_matmul(a, b)));
     const FarRows grouped(Values(18, 18, kNaN), DType::f32);
     grouped_matmul(far_a.view(), twice_b, lengths, grouped.view());
-    EXPECT_TRUE(grouped.holds(model_matmul(a, b)));
+    EXPECT_TRUE(grouped.holds(reference_matmul(a, b)));
     const FarRows copy(Values(18, 18, kNaN), DType::bf16);
     from_nz(pack(ConstMatrix(far_a.view())), copy.view());
     EXPECT_TRUE(copy.holds(a));
@@ -67,7 +67,7 @@ TEST(Beyond32Bits, Quantised) {
   const FarRows far_x(x, DType::bf16);
   const FarRows far_p(p, DType::bf16);
   for (const QuantFormat format : {QuantFormat::int4, QuantFormat::mxfp4}) {
-    const Codes expected = model_quantize(x, format);
+    const Codes expected = reference_quantize(x, format);
     for_each_isa([&] {
       const FarRows codes(Values(18, 9), DType::u8);
       const FarRows scales(Values(18, 1), scale_dtype(format));
@@ -76,12 +76,13 @@ TEST(Beyond32Bits, Quantised) {
       EXPECT_TRUE(codes.holds(expected.bytes));
       const FarRows out(Values(18, 18, kNaN), DType::f32);
       dequantize(q, out.view());
-      EXPECT_TRUE(out.holds(model_dequantize(expected)));
+      EXPECT_TRUE(out.holds(reference_dequantize(expected)));
       quant_matmul(q, q, out.view());
-      EXPECT_TRUE(out.holds(model_quant_matmul(expected, expected)));
+      EXPECT_TRUE(out.holds(reference_quant_matmul(expected, expected)));
       const QuantOutput flat(format, 1, 18 * 18);
       flat_quant(far_x.view(), far_p.view(), far_p.view(), flat);
-      EXPECT_TRUE(flat.holds(model_quantize(model_transform(x, p, p, DType::bf16), format)));
+      EXPECT_TRUE(
+          flat.holds(reference_quantize(reference_transform(x, p, p, DType::bf16), format)));
     });
   }
 }

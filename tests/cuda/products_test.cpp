@@ -64,7 +64,7 @@ TEST(CudaMatmul, EveryTileOnEveryAlignedLayout) {
       SCOPED_TRACE(testing::Message() << to_string(plan) << ", layouts " << layouts);
       ASSERT_TRUE(same_bits(multiply(Aligned(a, dtype, storage(layouts & 1)),
                                      Aligned(b, dtype, storage(layouts & 2)), plan),
-                            model_matmul(a, b)));
+                            reference_matmul(a, b)));
     }
   }
 }
@@ -73,16 +73,16 @@ TEST(CudaMatmul, EveryOrderCoversTheGridAndStoresInEights) {
   for (const DType dtype : kFloatTypes) {
     for (const TileOrder order : {TileOrder::row, TileOrder::panel, TileOrder::diagonal}) {
       if (!in_sample()) continue;
-      const Product p{.m = 300,
-                      .k = 8,
-                      .n = 264,
-                      .a_type = dtype,
-                      .b_type = dtype,
-                      .out_type = dtype,
-                      .bias_type = dtype,
-                      .alpha = 0.3F,
-                      .beta = -0.7F};
-      const ProductData data = random_data(p);
+      const MatmulCase p{.m = 300,
+                         .k = 8,
+                         .n = 264,
+                         .a_type = dtype,
+                         .b_type = dtype,
+                         .out_type = dtype,
+                         .bias_type = dtype,
+                         .alpha = 0.3F,
+                         .beta = -0.7F};
+      const MatmulData data = random_data(p);
       const Input bias(data.bias, dtype);
       const Output out(data.out, dtype);
       Plan plan = tiles_for(dtype).front();
@@ -90,17 +90,17 @@ TEST(CudaMatmul, EveryOrderCoversTheGridAndStoresInEights) {
       plan.group = 3;
       cuda::matmul(kStream, Input(data.a, dtype), Input(data.b, dtype), out,
                    {bias.vector(), p.alpha, p.beta, plan});
-      EXPECT_TRUE(
-          out.holds(model_matmul(data.a, data.b, {dtype, p.alpha, p.beta, data.bias, data.out})));
+      EXPECT_TRUE(out.holds(
+          reference_matmul(data.a, data.b, {dtype, p.alpha, p.beta, data.bias, data.out})));
     }
   }
 }
 
 TEST(CudaMatmul, FourBatchAxesThatDoNotMerge) {
-  const ProductData data = random_data({.m = 4, .k = 3, .n = 4});
+  const MatmulData data = random_data({.m = 4, .k = 3, .n = 4});
   const Input a(data.a, DType::bf16);
   const Input b(data.b.transposed(), DType::bf16);
-  const Values products = model_matmul(data.a, data.b);
+  const Values products = reference_matmul(data.a, data.b);
   const Output out(16, 1);
   Values expected(16, 1);
   for (int i = 0; i < 16; ++i)
@@ -113,7 +113,7 @@ TEST(CudaMatmul, FourBatchAxesThatDoNotMerge) {
 
 TEST(CudaSameBits, AnyTileLayoutOrRow) {
   for (const DType dtype : {DType::bf16, DType::f32}) {
-    const ProductData data =
+    const MatmulData data =
         random_data({.m = 70, .k = 300, .n = 24, .a_type = dtype, .b_type = dtype});
     const Input a(data.a, dtype, Storage::odd);
     const Input b(data.b, dtype, Storage::unaligned_col);
@@ -145,7 +145,7 @@ struct Ragged {
 
   [[nodiscard]] testing::AssertionResult has_rows(
       const std::function<bool(int64_t)>& is_valid) const {
-    Values expected = model_matmul(data.a, data.b);
+    Values expected = reference_matmul(data.a, data.b);
     for (int64_t row = 0; row < expected.rows; ++row) {
       if (!is_valid(row)) expected.paste(row, 0, Values(1, 8));
     }
@@ -153,7 +153,7 @@ struct Ragged {
   }
 
   int64_t count;
-  ProductData data;
+  MatmulData data;
   Input a;
   Input b;
   Output out;
@@ -213,15 +213,16 @@ TEST(CudaGrouped, ManyGroupsInAListAreClampedToTheRows) {
     for (const int64_t group : {1, 30, 31, 33, 64}) sizes[group] = 3 + group;
     sizes[2] = -5;
     sizes[68] = sizes[69] = last;
-    const ProductData data = random_data({.m = 190, .k = 8, .n = 70 * 8});
+    const MatmulData data = random_data({.m = 190, .k = 8, .n = 70 * 8});
     const Input b(data.b, DType::bf16);
     std::vector<ConstMatrix> experts;
     Values expected(190, 8);
     for (int64_t group = 0, row = 0; group < 70; ++group) {
       experts.push_back(b.view().block(0, 8 * group, 8, 8));
       const int64_t rows = std::clamp<int64_t>(sizes[group], 0, 190 - row);
-      expected.paste(row, 0,
-                     model_matmul(data.a.block(row, 0, rows, 8), data.b.block(0, 8 * group, 8, 8)));
+      expected.paste(
+          row, 0,
+          reference_matmul(data.a.block(row, 0, rows, 8), data.b.block(0, 8 * group, 8, 8)));
       row += rows;
     }
     for (const cuda::Stream& stream : {kStream, kCramped}) {
@@ -244,7 +245,7 @@ TEST(CudaGrouped, NoGroupsLeaveOnlyZeros) {
 
 TEST(CudaMatrices, CopiesAndSumsInEveryLayout) {
   for_seeds(100, [](Random& random) {
-    Product p = random_product(random, 20, 0, 40);
+    MatmulCase p = random_matmul_case(random, 20, 0, 40);
     if (random.one_in(2)) p.n = 40;
     const Values bias = random_values(random, p.b_type, 1, p.n);
     Values expected(p.m, p.n);

@@ -16,7 +16,7 @@ TEST(CudaQuantMatmul, BothKernelsOnEveryWayToFetch) {
     for (const auto& [m, k, n] : {std::array{17, 2336, 40}, {130, 672, 136}, {33, 77, 19}}) {
       const Codes x = random_codes(random, format, m, k);
       const Codes w = random_codes(random, weights_for(format), n, k);
-      const Values expected = model_quant_matmul(x, w);
+      const Values expected = reference_quant_matmul(x, w);
       const std::array<Output, 2> outs{{{m, n}, {m, n}}};
       cuda::quant_matmul({nullptr, 2}, QuantInput(x), QuantInput(w).view(), outs[0]);
       cuda::quant_matmul({nullptr, 2}, QuantInput(x), pack(QuantInput(w).view()), outs[1]);
@@ -53,7 +53,7 @@ TEST(CudaQuantMatmul, EveryCandidateGivesTheSameBits) {
   for (const QuantFormat format : kQuantFormats) {
     const Codes x = random_codes(random, format, 130, 64);
     const Codes w = random_codes(random, weights_for(format), 136, 64);
-    const Values expected = model_quant_matmul(x, w);
+    const Values expected = reference_quant_matmul(x, w);
     const std::vector<Plan> plans = cuda::candidates({}, problem_for(format, 130, 64, 136));
     EXPECT_EQ(plans.at(0), cuda::plan({}, problem_for(format, 130, 64, 136)));
     EXPECT_EQ(plans.at(1).kernel, Kernel::stream);
@@ -112,8 +112,8 @@ TEST(CudaSameBits, Mxfp4RowsInEitherKernel) {
   const QuantInput left(x);
   const Output tiled(34, 9);
   cuda::quant_matmul({}, left, QuantInput(w).view(), tiled);
-  EXPECT_TRUE(
-      close_to_float64(tiled.values(), model_dequantize(x), model_dequantize(w).transposed()));
+  EXPECT_TRUE(close_to_float64(tiled.values(), reference_dequantize(x),
+                               reference_dequantize(w).transposed()));
   ConstQuantized few = left;
   few.codes.rows = few.scales.rows = 5;
   const Output gemv(5, 9);
@@ -137,7 +137,7 @@ void expect_transform(int device, DType dtype, int64_t run, int64_t m, int64_t n
   for (const QuantFormat format : {QuantFormat::int4, QuantFormat::mxfp4}) {
     const QuantOutput out(format, 2 * run, m * n);
     cuda::flat_quant({nullptr, device}, tokens, Input(p1, dtype), Input(p2, dtype), out);
-    EXPECT_TRUE(out.holds(model_quantize(model_transform(x, p1, p2, dtype), format)))
+    EXPECT_TRUE(out.holds(reference_quantize(reference_transform(x, p1, p2, dtype), format)))
         << name_of(format) << " " << m << " x " << n;
   }
 }

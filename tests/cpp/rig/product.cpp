@@ -11,7 +11,7 @@
 namespace slantile::rig {
 namespace {
 
-testing::Message describe(const Product& p) {
+testing::Message describe(const MatmulCase& p) {
   testing::Message text;
   text << p.m << " x " << p.k << " x " << p.n << ", a " << name_of(p.a_type) << ' '
        << to_string(p.a_storage) << ", b " << name_of(p.b_type) << ' ' << to_string(p.b_storage)
@@ -25,7 +25,7 @@ testing::Message describe(const Product& p) {
 
 }  // namespace
 
-ProductData random_data(const Product& p) {
+MatmulData random_data(const MatmulCase& p) {
   Random random(static_cast<uint64_t>((p.m * 4099 + p.k) * 4099 + p.n));
   const auto values = [&](bool is_read, DType dtype, int64_t rows, int64_t cols) {
     return is_read ? random_values(random, dtype, rows, cols) : Values(rows, cols, kNaN);
@@ -35,7 +35,7 @@ ProductData random_data(const Product& p) {
           values(p.beta != 0, p.out_type, p.m, p.n)};
 }
 
-testing::AssertionResult matmul_is_exact(const Product& p, const ProductData& data) {
+testing::AssertionResult matmul_is_exact(const MatmulCase& p, const MatmulData& data) {
   const Input a(data.a, p.a_type, p.a_storage, p.flush);
   const Input b(data.b, p.b_type, p.b_storage, p.flush);
   MatmulOptions options{.alpha = p.alpha, .beta = p.beta, .plan = p.plan};
@@ -49,7 +49,7 @@ testing::AssertionResult matmul_is_exact(const Product& p, const ProductData& da
     options.bias = bias.emplace(data.bias, *p.bias_type, p.bias_storage, p.flush).vector();
     epilogue.bias = bias->values();
   }
-  const Values expected = model_matmul(a.values(), b.values(), epilogue);
+  const Values expected = reference_matmul(a.values(), b.values(), epilogue);
   set_num_threads(p.threads);
   for (const std::string& isa : isas()) {
     set_isa(isa);
@@ -62,7 +62,7 @@ testing::AssertionResult matmul_is_exact(const Product& p, const ProductData& da
   return testing::AssertionSuccess();
 }
 
-testing::AssertionResult matmul_is_exact(const Product& product) {
+testing::AssertionResult matmul_is_exact(const MatmulCase& product) {
   return matmul_is_exact(product, random_data(product));
 }
 
@@ -86,15 +86,15 @@ Plan random_plan(Random& random) {
           .threads = random.between(1, 6)};
 }
 
-Product random_product(Random& random, int64_t most_m, int64_t most_k, int64_t most_n) {
+MatmulCase random_matmul_case(Random& random, int64_t most_m, int64_t most_k, int64_t most_n) {
   // The layouts with fast paths get half of the cases.
   const auto storage = [&](const auto& all) {
     return random.one_in(2) ? random.pick({Storage::row, Storage::col}) : random.pick(all);
   };
-  Product p{.m = random_size(random, most_m),
-            .k = random_size(random, most_k),
-            .n = random_size(random, most_n),
-            .a_type = random.pick(kFloatTypes)};
+  MatmulCase p{.m = random_size(random, most_m),
+               .k = random_size(random, most_k),
+               .n = random_size(random, most_n),
+               .a_type = random.pick(kFloatTypes)};
   p.b_type = p.a_type == DType::f32 ? random.pick(kFloatTypes) : p.a_type;
   p.out_type = random.pick(kFloatTypes);
   p.a_storage = storage(kInputStorages);

@@ -13,7 +13,7 @@ namespace slantile::rig {
 
 inline constexpr std::array kKernels{Kernel::tiled, Kernel::stream};
 
-struct Product {
+struct MatmulCase {
   int64_t m = 1;
   int64_t k = 1;
   int64_t n = 1;
@@ -33,7 +33,7 @@ struct Product {
   bool poison_scratch = false;  ///< with NaN; otherwise it holds what the last call left
 };
 
-struct ProductData {
+struct MatmulData {
   Values a;
   Values b;
   Values bias;  ///< one row
@@ -41,11 +41,11 @@ struct ProductData {
 };
 
 /// Random numbers, except that what must not be read is NaN.
-ProductData random_data(const Product& product);
+MatmulData random_data(const MatmulCase& product);
 
-/// Runs the product on each instruction set, in guarded memory, and compares it with the model.
-testing::AssertionResult matmul_is_exact(const Product& product, const ProductData& data);
-testing::AssertionResult matmul_is_exact(const Product& product);
+/// Runs the product on each instruction set, in guarded memory, and compares it with the reference.
+testing::AssertionResult matmul_is_exact(const MatmulCase& product, const MatmulData& data);
+testing::AssertionResult matmul_is_exact(const MatmulCase& product);
 
 /// From 0 to `most`, and mostly small or next to a multiple of a tile's or a block's size.
 int64_t random_size(Random& random, int64_t most);
@@ -54,7 +54,7 @@ int64_t random_size(Random& random, int64_t most);
 Plan random_plan(Random& random);
 
 /// Any types, layouts and options, with sizes up to these.
-Product random_product(Random& random, int64_t most_m, int64_t most_k, int64_t most_n);
+MatmulCase random_matmul_case(Random& random, int64_t most_m, int64_t most_k, int64_t most_n);
 
 /// Fills the first 8 MiB of the scratch that this thread's next call will use with NaN.
 void poison_scratch();

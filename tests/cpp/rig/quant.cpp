@@ -99,7 +99,7 @@ void quantize_mx_block(const Values& x, int64_t row, int64_t first, double dst_m
 
 }  // namespace
 
-Codes model_quantize(const Values& x, QuantFormat format, const QuantizeOptions& options) {
+Codes reference_quantize(const Values& x, QuantFormat format, const QuantizeOptions& options) {
   Codes q = zeros(format, x.rows, x.cols);
   for (int64_t row = 0; row < x.rows; ++row) {
     if (format != QuantFormat::mxfp4) quantize_int_row(x, row, options.clip_ratio, q);
@@ -110,7 +110,7 @@ Codes model_quantize(const Values& x, QuantFormat format, const QuantizeOptions&
   return q;
 }
 
-Values model_dequantize(const Codes& q) {
+Values reference_dequantize(const Codes& q) {
   Values values = unscaled(q);
   for (int64_t row = 0; row < values.rows; ++row) {
     for (int64_t col = 0; col < q.cols; ++col) {
@@ -120,19 +120,19 @@ Values model_dequantize(const Codes& q) {
   return values;
 }
 
-Values model_transform(const Values& x, const Values& p1, const Values& p2, DType dtype) {
-  const Values t = p2.rows == 0 ? x : model_matmul(x, p2, {.out_type = dtype, .a_type = dtype});
+Values reference_transform(const Values& x, const Values& p1, const Values& p2, DType dtype) {
+  const Values t = p2.rows == 0 ? x : reference_matmul(x, p2, {.out_type = dtype, .a_type = dtype});
   Values z(x.rows, x.cols);
   for (int64_t top = 0; top < x.rows; top += p1.rows) {
-    z.paste(top, 0, model_matmul(p1, t.block(top, 0, p1.rows, x.cols), {.a_type = dtype}));
+    z.paste(top, 0, reference_matmul(p1, t.block(top, 0, p1.rows, x.cols), {.a_type = dtype}));
   }
   z.rows /= p1.rows;
   z.cols *= p1.rows;
   return z;
 }
 
-Values model_quant_matmul(const Codes& x, const Codes& w, const std::optional<Values>& bias,
-                          DType out_type) {
+Values reference_quant_matmul(const Codes& x, const Codes& w, const std::optional<Values>& bias,
+                              DType out_type) {
   const Values left = unscaled(x);
   const Values right = unscaled(w);
   Values out(left.rows, right.rows);

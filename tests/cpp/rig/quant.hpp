@@ -27,14 +27,14 @@ struct Codes {
   Values scales;
 };
 
-Codes model_quantize(const Values& x, QuantFormat format, const QuantizeOptions& options = {});
-Values model_dequantize(const Codes& q);
+Codes reference_quantize(const Values& x, QuantFormat format, const QuantizeOptions& options = {});
+Values reference_dequantize(const Codes& q);
 
 /// `x` is tokens one above the other, and the result has a row for each. `p2` may be empty.
-Values model_transform(const Values& x, const Values& p1, const Values& p2, DType dtype);
+Values reference_transform(const Values& x, const Values& p1, const Values& p2, DType dtype);
 
-Values model_quant_matmul(const Codes& x, const Codes& w, const std::optional<Values>& bias = {},
-                          DType out_type = DType::f32);
+Values reference_quant_matmul(const Codes& x, const Codes& w,
+                              const std::optional<Values>& bias = {}, DType out_type = DType::f32);
 
 /// Any bytes, spare nibbles too. Now and then a scale is 0, NaN or at an end of its range.
 Codes random_codes(Random& random, QuantFormat format, int64_t rows, int64_t cols);

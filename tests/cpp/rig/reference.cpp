@@ -80,7 +80,7 @@ testing::AssertionResult within(float got, double expected, double allowed) {
 
 }  // namespace
 
-Values model_matmul(const Values& a, const Values& b, const Epilogue& epilogue) {
+Values reference_matmul(const Values& a, const Values& b, const Epilogue& epilogue) {
   const Values columns = b.transposed();
   const int64_t depth = epilogue.alpha == 0 ? 0 : a.cols;
   const auto sum_of = summation_of(epilogue.a_type);

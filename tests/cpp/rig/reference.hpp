@@ -20,7 +20,7 @@ struct Epilogue {
 inline bool bf16_flushes = true;
 
 /// The promised bits of alpha * (a @ b) + bias + beta * out, in the family that is in use.
-Values model_matmul(const Values& a, const Values& b, const Epilogue& epilogue = {});
+Values reference_matmul(const Values& a, const Values& b, const Epilogue& epilogue = {});
 
 /// Whether `got` is the float64 result, up to the worst case of f32 sums and one final rounding.
 testing::AssertionResult close_to_float64(const Values& got, const Values& a, const Values& b,
