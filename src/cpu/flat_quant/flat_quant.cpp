@@ -120,6 +120,16 @@ class FlatRun {
            (token.col_stride == size_of(token.dtype) && problem_.n % gemm_.kernels().k_step == 0);
   }
 
+  /// For one token, packing a factor would take as long as using it. Returns the factor's values if
+  /// they already have the packed form, with rows of whole `unit`s.
+  [[nodiscard]] const float* in_place(const ConstMatrix& factor, int64_t unit) const {
+    const bool fits = problem_.tokens == 1 && factor.dtype == DType::f32 &&
+                      factor.blocked == Blocked::none && factor.col_stride == kFloatBytes &&
+                      factor.row_stride == factor.cols * kFloatBytes && factor.cols % unit == 0 &&
+                      reinterpret_cast<uintptr_t>(factor.data) % kFloatBytes == 0;
+    return fits ? reinterpret_cast<const float*>(factor.data) : nullptr;
+  }
+
   /// A pass has one token or one strip, so one z serves it.
   void run_pass(int64_t worker, Range tokens) const {
     float* z = memory(worker) + at_.z;
@@ -147,8 +157,8 @@ class FlatRun {
   void pack(int64_t worker, Range tokens) const {
     float* own = memory(worker);
     if (!std::exchange(state(worker).has_factors, true)) {
-      gemm_.pack_a(operands_.p1, own + at_.p1, at_.m_stride);
-      if (problem_.has_p2) gemm_.pack_b(operands_.p2, own + at_.p2, at_.n_stride);
+      if (p1_ == nullptr) gemm_.pack_a(operands_.p1, own + at_.p1, at_.m_stride);
+      if (problem_.has_p2 && p2_ == nullptr) gemm_.pack_b(operands_.p2, own + at_.p2, at_.n_stride);
     }
     for (int64_t slot = 0; slot < tokens.size(); ++slot) {
       ConstMatrix token = operands_.x(worker, tokens.begin + slot);
@@ -165,9 +175,10 @@ class FlatRun {
   void times_p2(int64_t worker, int64_t tokens, Range cols) const {
     if (!problem_.has_p2) return;
     float* own = memory(worker);
-    gemm_.multiply(StridedArgs{own + at_.x, x_stride_, own + at_.p2 + cols.begin, at_.n_stride,
-                               own + at_.t, at_.t_stride, tokens * problem_.m, cols.size(),
-                               problem_.n, true});
+    const float* p2 = p2_ != nullptr ? p2_ : own + at_.p2;
+    gemm_.multiply(StridedArgs{own + at_.x, x_stride_, p2 + cols.begin,
+                               p2_ != nullptr ? problem_.n : at_.n_stride, own + at_.t,
+                               at_.t_stride, tokens * problem_.m, cols.size(), problem_.n, true});
   }
 
   /// z = p1 @ t, for these columns of one token.
@@ -180,10 +191,11 @@ class FlatRun {
       gemm_.repack_b({t, packed, stride, problem_.m, cols.size(), operands_.p1.dtype});
       t = packed;
     }
-    if (plan_.strategy == FlatStrategy::scalar)
-      return gemm_.scale_row(own[at_.p1], t, cols.size(), z);
-    gemm_.multiply(StridedArgs{own + at_.p1, at_.m_stride, t, stride, z + cols.begin, problem_.n,
-                               problem_.m, cols.size(), problem_.m, false});
+    const float* p1 = p1_ != nullptr ? p1_ : own + at_.p1;
+    if (plan_.strategy == FlatStrategy::scalar) return gemm_.scale_row(*p1, t, cols.size(), z);
+    gemm_.multiply(StridedArgs{p1, p1_ != nullptr ? problem_.m : at_.m_stride, t, stride,
+                               z + cols.begin, problem_.n, problem_.m, cols.size(), problem_.m,
+                               false});
   }
 
   const Context& context_;
@@ -192,6 +204,8 @@ class FlatRun {
   const FlatProblem& problem_;
   const FlatPlan& plan_;
   FlatLayout at_;
+  const float* p1_ = in_place(operands_.p1, 1);
+  const float* p2_ = in_place(operands_.p2, kBlockWidth);
   bool dense_x_ = packs_as_one_row();
   int64_t x_stride_ = dense_x_ ? gemm_.words(problem_.n) : at_.n_stride;
   Encoder encoder_;

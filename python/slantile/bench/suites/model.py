@@ -144,7 +144,8 @@ def timed(job: Job, session: Session, _dtype: str) -> Result:
     ):
         session.timer.show(f"round {len(ours.samples) + 1}")
         ours.samples.append(run.seconds())
-        read.samples.append(READ.sample(0))
+        # The first reading also wakes the threads.
+        read.samples.append(max(READ.sample(0) for _ in range(3)))
         for variant, timing in peers.items():
             if not timing.note:
                 timing.samples.append(variant.seconds(job, st.get_num_threads()))
