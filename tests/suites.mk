@@ -16,7 +16,7 @@ full_suites += test-bochs
 else
 suites += skip-emulators
 endif
-.PHONY: check check-native check-python test test-full test-cuda test-gpu $(suites) $(full_suites)
+.PHONY: check check-native check-python test test-full test-cuda test-gpu test-oldest $(suites) $(full_suites)
 
 check: check-python check-native
 test: $(suites)
@@ -38,6 +38,15 @@ test-native: release
 
 test-python: release $(packages)
 	$(pytest)
+
+# Each lower bound in pyproject.toml becomes an exact version.
+test-oldest: release
+	$(PYTHON) -m venv build/oldest
+	grep -oE '"[a-z][a-z0-9_-]*>=[0-9.]+' pyproject.toml | tr -d '"' | sed 's/>=/==/' > build/oldest/pins
+	build/oldest/bin/python -m pip $(pip_install) 'pip>=26.3'
+	build/oldest/bin/python -m pip $(pip_install) -c build/oldest/pins --only-deps '.[torch,models,serve,mpi,plot]'
+	build/oldest/bin/python -m pip $(pip_install) -c build/oldest/pins --group test
+	PYTHONPATH=$(CURDIR)/python build/oldest/bin/python -m pytest -q $(OLDEST_TESTS)
 
 test-sanitizers: sanitize
 	$(call scale,0.25,0.99) ctest --preset sanitize

@@ -39,3 +39,29 @@ jobs:
           restore-keys: ccache-
       - name: Test and lint
         run: echo "$TARGETS" | xargs .ci/run
+
+  oldest:
+    runs-on: ubuntu-24.04
+    # Debian 12 has the oldest Python and the oldest g++ that slantile supports.
+    container: debian:12
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - name: Test on the oldest versions of the dependencies
+        run: .ci/run test-oldest
+
+  wheels:
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - name: Build and test the manylinux wheels
+        run: pipx run 'cibuildwheel>=4,<5' --output-dir wheelhouse
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheels-${{ runner.arch }}
+          path: wheelhouse/*.whl

@@ -1,6 +1,7 @@
 """Runs every code block of the README and the docs."""
 
 import contextlib
+import re
 
 import pytest
 from native import ROOT
@@ -60,3 +61,15 @@ def test_a_wrong_snippet_fails(marker, language, code, complaint, tmp_path):
         pytest.raises(AssertionError, match=complaint),
     ):
         page.check(block)
+
+
+def test_the_stated_oldest_versions_are_the_declared_ones():
+    declared, page = (ROOT / "pyproject.toml").read_text(), (ROOT / "docs/install.md").read_text()
+    names = {
+        "Python": 'python = "',
+        "NumPy": "numpy",
+        "PyTorch": "torch",
+        "transformers": "transformers",
+    }
+    for name, key in names.items():
+        assert f"{name} {re.search(f'{key}>=([0-9.]+)', declared)[1]} " in page

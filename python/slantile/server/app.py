@@ -230,7 +230,7 @@ class Server(uvicorn.Server):
     async def _parse(self, http: HttpRequest) -> Request:
         try:
             body = await asyncio.wait_for(self._read_body(http), _BODY_SECONDS)
-        except asyncio.TimeoutError:
+        except TimeoutError:
             raise ApiError(f"the body took more than {_BODY_SECONDS} s", status=408) from None
         is_chat = http.scope["path"].endswith("/chat/completions")
         return await asyncio.get_running_loop().run_in_executor(

@@ -19,7 +19,7 @@ from slantile.torch.dispatch import is_observed, operators_for
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-OLDEST_TRANSFORMERS = (5, 21)
+OLDEST_TRANSFORMERS = (5, 24)
 _HAS_CUDA = _core.has_cuda
 _USES_CUDA = "_slantile_cuda"  # The attribute in which a layer keeps `accelerate`'s `cuda`.
 
