@@ -35,7 +35,7 @@ class Settings:
     bits: float = 4.5
     transform: str = "learned"
     rounding: str = "gptq"
-    samples: int = 96
+    samples: int = 64
     length: int = 256
     steps: int = 0
     seed: int = 0

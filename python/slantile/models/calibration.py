@@ -38,7 +38,7 @@ from slantile.models.widening import WidenedReader
 from slantile.models.workspace import Workspace, check_destination
 
 # Sensitivity is measured, and the error of each block reported, on about this many tokens.
-_MEASURED_TOKENS, _REPORTED_TOKENS = 4096, 2048
+_MEASURED_TOKENS, _REPORTED_TOKENS = 4096, 512
 # Eight-bit weights need only the sizes of the channels, which this many random sequences show.
 _RANDOM_SEQUENCES, _RANDOM_LENGTH = 4, 64
 # Planning a block, on the way back, takes about this share of the time of measuring it.

@@ -16,18 +16,17 @@ from slantile.models import rounding
 from slantile.models.algebra import gram, mean_square, product
 
 _COLUMNS_PER_STEP = 64
-# Each row is rounded with each of these times the given clipping, and keeps the best result.
-_CLIP_FACTORS = {
-    "int4": (0.86, 0.93, 1.0, 1.07, 1.15),
-    "int5": (0.92, 1.0, 1.08),
-    "int6": (0.94, 1.03),
-    "mxfp4": (0.85, 0.925, 1.0, 1.075),
-}
+# The steps that round normal values best, in standard deviations. A row's deviation is a steadier
+# guide than its peak, but no row is clipped to less than this share of the usual clipping.
+_NORMAL_STEPS = {"int4": 0.335, "int5": 0.19, "int6": 0.106}
+_LEAST_CLIP = 0.7
+# MXFP4's scales jump by powers of two, so each row tries these times the usual clipping.
+_MX_CLIP_FACTORS = (0.85, 0.925, 1.0, 1.075)
 _SWEEPS = 2
 # The Hessian's damping, relative to its mean diagonal, is the first of these plus the second times
 # columns / tokens. Neighbouring tokens are alike, so GPTQ overfits sooner than their count says.
 _LEAST_DAMPING = 0.05
-_DAMPING_WHEN_SQUARE = 3.0
+_DAMPING_WHEN_SQUARE = 2.0
 # No token counts as more than this many times the median's size. An attention sink can be a
 # thousand times larger, and would raise the damping above all that the other tokens add.
 _LARGEST_TOKEN = 3.0
@@ -52,12 +51,12 @@ def hessian(batches: Sequence[Batch], like: Tensor) -> Tensor:
     return total.div_(damping)
 
 
-def _scales(weight: Tensor, format: str, clip: Tensor | float) -> Tensor:
+def _scales(weight: Tensor, format: str, clip: float) -> Tensor:
     peaks = rounding.groups(weight, format).abs().amax(-1)
     return rounding.scale_for(peaks, format, clip)
 
 
-def round_to_nearest(weight: Tensor, format: str, clip: Tensor | float) -> Quantized:
+def round_to_nearest(weight: Tensor, format: str, clip: float) -> Quantized:
     scales = _scales(weight, format, clip)
     steps = rounding.per_value(scales, format, weight.shape[1])
     return rounding.encode(rounding.nearest(weight / steps, format), scales, format)
@@ -72,10 +71,11 @@ def _round_in_turn(
     for start in range(0, len(wanted), _COLUMNS_PER_STEP):
         end = min(start + _COLUMNS_PER_STEP, len(wanted))
         targets[start:end] += product(feedback[start:end, :start], errors[:start])
-        for j in range(start, end):
-            target = targets[j].addmv_(errors[start:j].T, feedback[j, start:j])
-            values[j] = value = rounding.nearest(target / steps[j], format)
-            torch.addcmul(wanted[j], value, steps[j], value=-1.0, out=errors[j])
+        columns = (part[start:end] for part in (targets, wanted, steps, values, errors))
+        for j, (target, exact, step, value, error) in enumerate(zip(*columns, strict=True), start):
+            target.addmv_(errors[start:j].T, feedback[j, start:j])
+            value.copy_(rounding.nearest(target / step, format))
+            torch.addcmul(exact, value, step, value=-1.0, out=error)
     return values, pivots @ targets.addcmul_(values, steps, value=-1.0).square_()
 
 
@@ -86,17 +86,25 @@ def _sweep(wanted: Tensor, values: Tensor, steps: Tensor, coupling: Tensor, form
         end = min(start + _COLUMNS_PER_STEP, len(wanted))
         moves = product(coupling[start:end], errors)
         changes = torch.empty_like(moves)
-        for i, j in enumerate(range(start, end)):
-            move = moves[i].addmv_(changes[:i].T, coupling[j, start:j])
-            value = rounding.nearest(torch.addcdiv(values[j], move, steps[j]), format)
-            torch.mul(values[j] - value, steps[j], out=changes[i])
-            values[j] = value
+        columns = (moves, changes, values[start:end], steps[start:end])
+        for i, (move, change, value, step) in enumerate(zip(*columns, strict=True)):
+            move.addmv_(changes[:i].T, coupling[start + i, start : start + i])
+            better = rounding.nearest(torch.addcdiv(value, move, step), format)
+            torch.mul(value.sub_(better), step, out=change)
+            value.copy_(better)
         errors[start:end] += changes
 
 
-def round_with_feedback(
-    weight: Tensor, hessian: Tensor, format: str, clip: Tensor | float
-) -> Quantized:
+def _scales_to_try(weight: Tensor, format: str, clip: float) -> list[Tensor]:
+    if format == "mxfp4":
+        return [_scales(weight, format, clip * factor) for factor in _MX_CLIP_FACTORS]
+    if clip == 1:
+        return [_scales(weight, format, clip)]
+    normal = mean_square(weight).sqrt() * _NORMAL_STEPS[format]
+    return [normal.maximum(_scales(weight, format, clip * _LEAST_CLIP))]
+
+
+def round_with_feedback(weight: Tensor, hessian: Tensor, format: str, clip: float) -> Quantized:
     """Codes q that make each (w - q) @ hessian @ (w - q) small. `hessian` is positive definite."""
     # The inputs that matter most go first, while there are many columns left to make up for them.
     order = hessian.diagonal().argsort(descending=True, stable=True)
@@ -108,19 +116,17 @@ def round_with_feedback(
     wanted = weight.T[order].contiguous()
 
     def steps_of(scales: Tensor) -> Tensor:
+        if scales.shape[1] == 1:
+            return scales.T.expand(len(order), -1)
         return rounding.per_value(scales, format, len(order)).T[order].contiguous()
 
-    values, scales = torch.zeros_like(wanted), _scales(weight, format, clip)
-    least = torch.full_like(wanted[0], torch.inf)
-    for factor in _CLIP_FACTORS[format]:
-        tried = _scales(weight, format, clip * factor)
+    scales, *others = _scales_to_try(weight, format, clip)
+    values, least = _round_in_turn(wanted, steps_of(scales), feedback, pivots, format)
+    for tried in others:
         found, error = _round_in_turn(wanted, steps_of(tried), feedback, pivots, format)
-        better = error < least
+        values = torch.where(error < least, found, values)
+        scales = torch.where((error < least)[:, None], tried, scales)
         least = torch.minimum(error, least)
-        values, scales = (
-            torch.where(better, found, values),
-            torch.where(better[:, None], tried, scales),
-        )
 
     del feedback
     steps, coupling = steps_of(scales), hessian / hessian.diagonal()[:, None]
@@ -131,7 +137,7 @@ def round_with_feedback(
 
 def is_used(format: str, settings: Settings) -> bool:
     """Whether weights in this format need a Hessian. With 8 bits there is too little to gain."""
-    return settings.rounding == "gptq" and format in _CLIP_FACTORS
+    return settings.rounding == "gptq" and format != "int8"
 
 
 def round_as(weight: Tensor, hessian: Tensor | None, format: str, settings: Settings) -> Quantized:

@@ -16,7 +16,8 @@ from slantile.models.block import Block
 from slantile.models.sensitivity import Sensitivity
 from slantile.models.transform import Transform
 
-_MOST_ROWS = 2048
+_MOST_ROWS = 1024
+_TRIAL_ROWS = 4096  # The most tokens on which the gain of GPTQ is estimated.
 # The ridge on the tokens' covariance. A larger one makes the transform favour the weights, which
 # suits 8-bit tokens, whose rounding error is small.
 _TOKEN_RIDGE = {"w4a8": 2.0, "w8a8": 0.6, "w4a4": 0.6, "mxfp4": 0.6}
@@ -145,7 +146,7 @@ def plan_site(
     costs = sample.new_zeros(len(by_layer))
     if SCHEMES[settings.scheme].mixes:
         growth = found.of_tokens(_of_size(sample)).square().sum()
-        spread = torch.cat(tokens)[:: -(-sum(map(len, tokens)) // (2 * _MOST_ROWS))]
+        spread = torch.cat(tokens)[:: -(-sum(map(len, tokens)) // _TRIAL_ROWS)]
         costs = torch.stack([found.of_weights(rows).square().sum() for rows in by_layer])
         costs *= growth * _unpredictable_share(found.of_tokens(spread))
     scale = found.scale * torch.stack(scales) if is_apart else found.scale

@@ -10,7 +10,7 @@ from slantile._architectures import DOWN, Block, Model
 from slantile._quant import flat_factors
 from slantile.models.algebra import kronecker, product
 
-_BALANCING_ROUNDS = 4
+_BALANCING_ROUNDS = 2
 # The ridge on the weights' covariance, relative to its mean variance, bounds the condition number.
 _WEIGHT_RIDGE = 1e-3
 _SCALE_STEP = (1e-2, 1e2)
