@@ -1,7 +1,8 @@
 """Measures accuracy against size, for slantile's checkpoints and llama.cpp's files of one model.
 
 Every model is compared with the original in float32, by the code of `slantile eval` and on its
-tokens. The figures are kept in WORK/results.json, so a later run measures only what is new.
+tokens. The figures are kept in WORK/results.json, so a later run measures only what is new, and the
+plot has a panel for each model so far.
 """
 
 import argparse
@@ -12,16 +13,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import slantile as st
 from slantile import _folders, llm
 from slantile._checkpoint import read_manifest
-from slantile._files import sha256
+from slantile._files import replacing, sha256
+from slantile._model_settings import Settings
 from slantile._text import read_text
 from slantile.llm import evaluation
 from slantile.llm.tokenizer import Tokenizer
-from slantile.models import checkpoint
 
 FORMATS = ("Q4_0", "IQ4_NL", "IQ4_XS", "Q4_K_S", "Q8_0")
 COLOURS = {"slantile": "#0b6bcb", "llama.cpp": "#6b7480"}
@@ -59,13 +61,15 @@ def made(path: Path, *command: object) -> Path:
 
 
 def gguf_file(args: argparse.Namespace, original: Path, format: str) -> Path:
+    work = args.work / Path(args.model).name
+    work.mkdir(exist_ok=True)
     convert = (sys.executable, args.source / "convert_hf_to_gguf.py", original)
-    whole = made(args.work / "f32.gguf", *convert, "--outtype", "f32", "--outfile", ...)
+    whole = made(work / "whole.gguf", *convert, "--outtype", "auto", "--outfile", ...)
     threads = st.get_num_threads()
     collect = (args.binaries / "llama-imatrix", "-m", whole, "-f", args.imatrix_text, "--no-ppl")
-    matrix = made(args.work / "imatrix.gguf", *collect, "-t", threads, "-o", ...)
+    matrix = made(work / "imatrix.gguf", *collect, "-t", threads, "-o", ...)
     quantize = (args.binaries / "llama-quantize", "--imatrix", matrix, whole)
-    return made(args.work / f"{format}.gguf", *quantize, ..., format, threads)
+    return made(work / f"{format}.gguf", *quantize, ..., format, threads)
 
 
 def gguf_predictor(path: Path, length: int) -> tuple[evaluation.Predictor, int]:
@@ -92,7 +96,10 @@ def measure(args: argparse.Namespace, original: Path, tokens: list[list[int]], k
             path = gguf_file(args, original, format)
             predictors[label], sizes[label] = gguf_predictor(path, args.length)
     for folder in args.checkpoints:
-        label = f"slantile {read_manifest(folder)['about']['scheme']}"
+        about = read_manifest(folder)["about"]
+        label = f"slantile {about['scheme']}"
+        if about.get("bits", Settings.bits) != Settings.bits:
+            label += f", {about['bits']:g} bits"
         if label in predictors:
             raise ValueError(f"{folder} is a second checkpoint of the scheme in {label!r}")
         predictors[label] = evaluation.predictor(llm.load(folder).decoder)
@@ -101,12 +108,14 @@ def measure(args: argparse.Namespace, original: Path, tokens: list[list[int]], k
         return {}
     predictors["original"] = evaluation.predictor(llm.load(original, "float32").decoder)
     rows = evaluation.compare(predictors, tokens, "original")
-    return {label: rows[label] | {"tensor_bytes": size} for label, size in sizes.items()}
+    for label, size in sizes.items():
+        ratio = rows[label]["perplexity"] / rows["original"]["perplexity"]
+        rows[label] |= {"tensor_bytes": size, "perplexity_ratio": ratio}
+    return {label: rows[label] for label in sizes}
 
 
-def draw(path: Path, title: str, rows: Rows) -> None:
-    figure = Figure(figsize=(6.4, 4.2), layout="constrained")
-    axes = figure.add_subplot(yscale="log", title=title, xlabel="size of the tensors, MiB")
+def draw_model(axes: Axes, title: str, rows: Rows) -> None:
+    axes.set(yscale="log", title=title, xlabel="size of the tensors, MiB", xmargin=0.2)
     for engine, colour in COLOURS.items():
         points = {
             label.removeprefix(engine): (row["tensor_bytes"] / 2**20, row["kl_divergence"])
@@ -117,8 +126,15 @@ def draw(path: Path, title: str, rows: Rows) -> None:
             axes.scatter(*zip(*points.values(), strict=True), color=colour, label=engine)
         for name, point in points.items():
             axes.annotate(name, point, (3, -3), textcoords="offset points", fontsize=8)
-    axes.set(ylabel="mean KL divergence from float32 (lower is better)", xmargin=0.12)
-    axes.legend()
+
+
+def draw(path: Path, results: dict[str, Any]) -> None:
+    figure = Figure(figsize=(1 + 3.4 * len(results), 4), layout="constrained")
+    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
+    for axes, (model, result) in zip(panels, results.items(), strict=True):
+        draw_model(axes, Path(model).name, result["rows"])
+    panels[0].set_ylabel("mean KL divergence from float32 (lower is better)")
+    panels[0].legend()
     figure.savefig(path, dpi=120)
 
 
@@ -130,20 +146,24 @@ def main() -> None:
 
     args.work.mkdir(parents=True, exist_ok=True)
     path = args.work / "results.json"
-    job = {"model": args.model, "text": sha256(args.text), "shape": [len(tokens), len(tokens[0])]}
-    results: dict[str, Any] = json.loads(path.read_text()) if path.exists() else job | {"rows": {}}
-    if any(results[key] != value for key, value in job.items()):
-        sys.exit(f"{path} is of another model or other tokens; name another --work")
-    rows = results["rows"]
-    rows |= measure(args, original, tokens, rows)
-    checkpoint.write_json(path, results)
+    job = {"text": sha256(args.text), "shape": [len(tokens), len(tokens[0])]}
+    results: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {}
+    result = results.setdefault(args.model, job | {"rows": {}})
+    if any(result[key] != value for key, value in job.items()):
+        sys.exit(f"{path} has this model's figures on other tokens; name another --work")
+    result["rows"] |= measure(args, original, tokens, result["rows"])
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(results, indent=1))
 
-    print("| Format | MiB | KL | Same top token |\n| --- | ---: | ---: | ---: |")
-    for label, row in rows.items():
-        size, divergence = row["tensor_bytes"] / 2**20, row["kl_divergence"]
-        print(f"| {label} | {size:.1f} | {divergence:.4f} | {row['same_top_token']:.1%} |")
+    print("| Format | MiB | KL | Same top token | Perplexity ratio |")
+    print("| --- | ---: | ---: | ---: | ---: |")
+    for label, row in result["rows"].items():
+        print(
+            f"| {label} | {row['tensor_bytes'] / 2**20:.1f} | {row['kl_divergence']:.4f} "
+            f"| {row['same_top_token']:.1%} | {row['perplexity_ratio']:.3f} |"
+        )
     if args.plot:
-        draw(args.plot, Path(args.model).name, rows)
+        draw(args.plot, results)
 
 
 if __name__ == "__main__":

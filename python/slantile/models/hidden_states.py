@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -30,7 +31,9 @@ def _projection(layers: Sequence[QuantizedLayer]) -> Callable[[Quantized], Tenso
     """The layers' outputs side by side, from quantised tokens."""
     if not layers[0].p1.is_cpu:
         # CUDA has kernels only for 4-bit weights.
-        weight = torch.cat([_core.dequantize(layer.weight) for layer in layers])
+        plain = [cast(Quantized, layer.weight) for layer in layers]
+        on_cpu = (Quantized(w.codes.cpu(), w.scales.cpu(), w.format, w.shape) for w in plain)
+        weight = torch.cat([_core.dequantize(w) for w in on_cpu]).to(layers[0].p1)
         biases = [layer.bias for layer in layers if layer.bias is not None]
         bias = torch.cat(biases) if biases else None
         return lambda tokens: product(_core.dequantize(tokens), weight.T, bias)
