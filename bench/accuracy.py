@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--binaries", type=Path, help="with llama-imatrix and llama-quantize")
     parser.add_argument("--imatrix-text", type=Path, help="other text, for the importance matrix")
     parser.add_argument("--formats", nargs="*", default=FORMATS, help="llama.cpp's")
-    parser.add_argument("--samples", type=int, default=16)
+    parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--length", type=int, default=512)
     parser.add_argument("--plot", type=Path, help="the picture to write")
     args = parser.parse_args()

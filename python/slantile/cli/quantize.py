@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from slantile.models import Progress
 
 _HELP = {
-    "scheme": "w4a8 is 4-bit weights and 8-bit activations; mxfp4 is 4-bit floats for both",
+    "scheme": "the bits of weights and of activations; mxfp4 is 4-bit floats for both",
     "bits": "w4a8's mean bits for a weight: the most sensitive layers get more than 4",
     "transform": "what flattens a layer's input: a learned transform, a random rotation or none",
     "rounding": "how weights are rounded: with error compensation (GPTQ), or to the nearest code",

@@ -1,4 +1,4 @@
-"""Hugging Face language models in 4 bits. Needs the `models` extra."""
+"""Hugging Face language models in 4 to 8 bits. Needs the `models` extra."""
 
 from slantile._model_settings import Settings
 from slantile.models import pretrained as _pretrained  # noqa: F401 (it registers a loader)
