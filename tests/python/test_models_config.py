@@ -161,3 +161,10 @@ def test_settings_that_only_shape_outputs_have_no_effect(tmp_path):
     second.model.embed_tokens.register_forward_pre_hook(lambda _, a: lengths.append(a[0].shape[1]))
     second.generate(torch.tensor([[1, 2, 3, 4]]), min_new_tokens=3, max_new_tokens=3)
     assert lengths == [4, 1, 1]
+
+
+def test_calibration_uses_the_context_that_scaling_gives(tmp_path):
+    rope = YARN | {"rope_theta": 1e4}
+    source = save(build(max_position_embeddings=64, rope_parameters=rope), tmp_path / "source")
+    settings = models.Settings(samples=1, length=100)
+    assert models.quantize(source, tmp_path / "out", settings)["tokens"] == 100

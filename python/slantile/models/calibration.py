@@ -18,6 +18,7 @@ from slantile import _folders
 from slantile._architectures import EMBEDDING, FINAL_NORM, HEAD, Site, read_fields
 from slantile._model_settings import SCHEMES, Settings
 from slantile._text import read_spread
+from slantile.llm.weights import context_of
 from slantile.models import (
     architecture,
     checkpoint,
@@ -98,7 +99,7 @@ class _Run:
         self.sizes = [transform.factor_sizes(described, block) for block in described.blocks]
         # Within its window, sliding attention is plain causal attention.
         windows = [block.window for block in described.blocks if block.window]
-        self.length = min([texts.longest_sequence(self.model.config, settings.length), *windows])
+        self.length = min([settings.length, context_of(described), *windows])
 
         shapes = described.parameters()
         self.is_tied = loading.head_is_tied(self.model, self.source)

@@ -16,10 +16,6 @@ _CACHE_BYTES = 1 << 30
 _FIRST_TOKENS = 8192
 
 
-def longest_sequence(config: Any, wanted: int) -> int:
-    return int(min(wanted, config.max_position_embeddings))
-
-
 def _opening(tokenizer: Any) -> list[int]:
     """The BOS token in a list, if the tokenizer puts it before any text, or else an empty list."""
     first = tokenizer("a").input_ids[:1]
