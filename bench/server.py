@@ -128,7 +128,16 @@ def their_server(args: argparse.Namespace, gguf: Path, slots: int) -> Iterator[i
         port = probe.getsockname()[1]
     threads, context = st.get_num_threads(), slots * 2 * (PROMPT_TOKENS + REPLY_TOKENS)
     command = [args.llama_server, "-m", gguf, "--host", HOST, "--port", port, "-np", slots]
-    command += ["-t", threads, "-tb", threads, "-c", context, *args.llama_options.split()]
+    command += [
+        "-t",
+        threads,
+        "-tb",
+        threads,
+        "-c",
+        context,
+        "--offline",
+        *args.llama_options.split(),
+    ]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with subprocess.Popen(
         list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL

@@ -220,7 +220,8 @@ class Scheduler:
         if self.waiting:
             self._admit()
         plan = self._plan()
-        self._fit_budget()
+        if self._kept or len(self.running) > 1:
+            self._fit_budget()
 
         members, batch = [], []
         for sequence, (tokens, guesses) in plan.items():
@@ -234,14 +235,16 @@ class Scheduler:
         for (sequence, slot, guesses), (_, fed, rows) in zip(members, batch, strict=True):
             slot.size += len(fed)
             if rows:
-                self._read(sequence, slot, logits[row : row + rows], guesses)
+                self._read(sequence, slot, logits, range(row, row + rows), guesses)
                 advanced.append(sequence)
                 row += rows
         return advanced
 
-    def _read(self, sequence: Sequence, slot: _Slot, logits: Any, guesses: list[int]) -> None:
+    def _read(
+        self, sequence: Sequence, slot: _Slot, logits: Any, rows: range, guesses: list[int]
+    ) -> None:
         try:
-            sequence.read(logits, guesses)
+            sequence.read(logits, rows, guesses)
         except ValueError as error:  # One sequence's NaN must not end the others.
             sequence.error = error
             del self.running[sequence]

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,10 +109,11 @@ class Sequence:
         new.finish_reason = self.finish_reason
         return new
 
-    def read(self, rows: Iterable[Logits], guesses: list[int]) -> None:
-        """Reads the logits from position `unscored` on, up to the first wrong guess."""
+    def read(self, logits: Logits, rows: range, guesses: list[int]) -> None:
+        """Reads these rows, which are of position `unscored` on, up to the first wrong guess."""
         options, tokens, expected = self.options, self.tokens, iter(guesses)
-        for row in rows:
+        for index in rows:
+            row = logits[index]
             self.unscored += 1
             if self.unscored < self.prompt_length:
                 scored = _score(row, tokens[self.unscored], options.logprobs or 0)

@@ -14,9 +14,9 @@ from slantile.llm.scheduler import Scheduler
 from slantile.llm.sequence import Reply, Sequence
 from slantile.server.requests import ApiError, Request
 
-# Sending a chunk takes a core from the decoder, so a stream's tokens are sent this often, in
-# seconds. The first and the last go at once.
-_INTERVAL = 0.05
+# Sending a chunk takes a core from the decoder. So a stream's tokens are sent at intervals, in
+# seconds, which grow with the number of streams. The first token and the last go at once.
+_SHORTEST_INTERVAL, _INTERVAL_PER_STREAM, _LONGEST_INTERVAL = 0.05, 0.01, 0.15
 
 # A choice's index and next piece, or what ends the request early.
 Events = asyncio.Queue[tuple[int, Reply] | Exception]
@@ -122,7 +122,7 @@ class Engine:
         return urgent
 
     def _run(self) -> None:
-        sent = time.monotonic()
+        due = 0.0
         while True:
             while not (self._scheduler and self._calls.empty()):
                 if (call := self._calls.get()) is None:
@@ -132,6 +132,7 @@ class Engine:
                 call()
             if urgent := self._step():
                 self._send(urgent)
-            if self._unsent and (now := time.monotonic()) - sent >= _INTERVAL:
+            if self._unsent and (now := time.monotonic()) >= due:
+                interval = min(_INTERVAL_PER_STREAM * len(self._unsent), _LONGEST_INTERVAL)
+                due = now + max(interval, _SHORTEST_INTERVAL)
                 self._send(list(self._unsent))
-                sent = now
