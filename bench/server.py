@@ -223,7 +223,7 @@ def main() -> None:
     for which, name in enumerate(names if args.repeats else ()):
         pairs = zip(clients, load(which, clients)[1], strict=True)
         texts = [a.text() for pair in pairs for r, a in zip(*pair, strict=True) if r is seeded]
-        alone = load(which, [[seeded]])[1][0][0].text()
+        alone = load(which, [[seeded], *([] for _ in clients[1:])])[1][0][0].text()
         print(
             f"{name}: {len(set(texts))} distinct answers to {len(texts)} copies of one seeded "
             f"request under load; {texts.count(alone)} equal its answer alone"
