@@ -24,7 +24,7 @@ class Device {
   /// Throws what would stop any work here. It is called while all ranks can still be told.
   virtual void check() const = 0;
 
-  /// How many chunks pay for a product of this shape. The same answer on every rank.
+  /// The most chunks that pay for a product of this shape. The same answer on every rank.
   [[nodiscard]] virtual int64_t chunks_for(int64_t m, int64_t k, int64_t n) const = 0;
 
   /// The memory that messages travel from and to. It is kept between calls; a smaller request than

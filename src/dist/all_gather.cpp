@@ -54,6 +54,11 @@ class Gather {
 
   void wait(int64_t count) { call_.wait(tickets_[static_cast<size_t>(count - 1)]); }
 
+  [[nodiscard]] bool has_arrived(int64_t count) const {
+    return count <= std::ssize(tickets_) &&
+           call_.is_complete(tickets_[static_cast<size_t>(count - 1)]);
+  }
+
  private:
   Call& call_;
   const BlockChunks& chunks_;
@@ -80,7 +85,7 @@ void gather_and_multiply(const ConstMatrix& a, const ConstMatrix& b,
     rows += shards.emplace_back(header.m);
 
   const bool alone = call.ranks() == 1;
-  const BlockChunks chunks(shards, call.chunks(rows));
+  const BlockChunks chunks(shards, call.chunks(rows, a.cols * size_of(a.dtype)));
   const Matrix all = Matrix::row_major(call.workspace(alone ? 0 : rows, a.cols, size_of(a.dtype)),
                                        a.dtype, rows, a.cols);
   const ConstMatrix source = alone ? a : all;
@@ -110,9 +115,17 @@ void gather_and_multiply(const ConstMatrix& a, const ConstMatrix& b,
   }
 
   call.prepare(b, std::ssize(steps));
-  for (const Step& step : steps) {
+  for (auto next = steps.begin(); next != steps.end();) {
+    Step step = *next++;
     gather.request(wanted_during(step));
     gather.wait(step.pieces_done);
+    // Adjacent rows that have arrived too join this product, since each product reads all of `b`.
+    for (; next != steps.end() && next->rows.begin == step.rows.end &&
+           gather.has_arrived(next->pieces_done);
+         ++next) {
+      step = {{step.rows.begin, next->rows.end}, next->pieces_done};
+    }
+    gather.request(wanted_during(step));
     call.multiply(source, step.rows, options.bias, rows_of(outputs.out, step.rows));
   }
   if (outputs.gathered) call.copy(source, *outputs.gathered);

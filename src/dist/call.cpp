@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <cstring>
 #include <limits>
 #include <utility>
 
@@ -28,6 +30,7 @@ struct Group::State {
   struct ControlBuffers {
     std::vector<CallHeader> headers;
     std::vector<ErrorRecord> errors;
+    std::vector<double> link_costs;
   };
 
   ~State() {
@@ -38,6 +41,7 @@ struct Group::State {
   std::mutex mutex;
   CpuDevice cpu;
   std::unique_ptr<ControlBuffers> control = std::make_unique<ControlBuffers>();
+  std::optional<double> link_cost;
   bool usable = true;  ///< false during a call, and for good once one has failed midway
 };
 
@@ -166,7 +170,36 @@ CallHeader Call::common_header(Collective collective, const ConstMatrix& a,
           .on_cpu = options_.device == nullptr};
 }
 
-int64_t Call::chunks(int64_t rows) const {
+double Call::link_cost() {
+  if (state_.link_cost) return *state_.link_cost;
+  // A message of this size hides the latency, and outlasts a link's bursts.
+  constexpr int64_t kRows = 512;
+  constexpr int64_t kCols = 1024;
+  constexpr int kTries = 2;
+  const Matrix both = Matrix::row_major(workspace(2 * kRows, kCols, size_of(DType::f32)),
+                                        DType::f32, 2 * kRows, kCols);
+  const Matrix sent = rows_of(both, {0, kRows});
+  const Matrix received = rows_of(both, {kRows, 2 * kRows});
+  std::memset(both.data, 0, static_cast<size_t>(bytes_of(both)));
+  double sending = 0;
+  double copying = std::numeric_limits<double>::infinity();
+  for (int turn = 0; turn <= kTries; ++turn) {
+    const double begin = timeline_.now();
+    receive((rank_ + 1) % ranks_, received);
+    send((rank_ + ranks_ - 1) % ranks_, sent);
+    wait(start());
+    const double arrival = timeline_.now();
+    device_.copy(received, sent);
+    copying = std::min(copying, timeline_.now() - arrival);
+    // The first turn opens the connection. One turn alone may find its message already on the way.
+    if (turn > 0) sending += (arrival - begin) / kTries;
+  }
+  std::vector<double>& all = state_.control->link_costs;
+  all_gather_records(all, sending / std::max(copying, 1e-9));
+  return state_.link_cost.emplace(*std::max_element(all.begin(), all.end()));
+}
+
+int64_t Call::chunks(int64_t rows, int64_t sent_row_bytes) {
   // More chunks would only fill the transport's queues.
   constexpr int64_t kMaxChunks = 1024;
   int64_t k = 0;
@@ -175,7 +208,17 @@ int64_t Call::chunks(int64_t rows) const {
     k = std::max(k, header.k);
     n = std::max(n, header.n);
   }
-  const int64_t wanted = options_.chunks ? *options_.chunks : device_.chunks_for(rows, k, n);
+  int64_t wanted = options_.chunks ? *options_.chunks : device_.chunks_for(rows, k, n);
+  if (!options_.chunks && options_.device == nullptr && wanted > 1) {
+    // With c chunks, about 1 / c of the link's time stays exposed, and the products read `b` c
+    // times, each of which costs about a copy. The sum is least at the root of their ratio.
+    const double sent =
+        static_cast<double>(rows) * static_cast<double>(sent_row_bytes) * (ranks_ - 1) / ranks_;
+    const double b_bytes = static_cast<double>(k) * static_cast<double>(n) *
+                           static_cast<double>(size_of(state_.control->headers.front().dtype));
+    const double best = ranks_ > 1 ? std::sqrt(link_cost() * sent / b_bytes) : 1;
+    wanted = static_cast<int64_t>(std::min(best, static_cast<double>(wanted)));
+  }
   return std::max<int64_t>(std::min({wanted, rows, kMaxChunks}), 1);
 }
 

@@ -40,8 +40,14 @@ class Call {
   [[nodiscard]] CallHeader common_header(Collective collective, const ConstMatrix& a,
                                          const ConstMatrix& b) const;
 
-  /// Returns how many chunks to cut `rows` into. Every rank gets the same answer.
-  [[nodiscard]] int64_t chunks(int64_t rows) const;
+  /// The time to exchange a byte with another rank over the time to copy it, on the rank where that
+  /// is largest. The first call on a group measures it, in the CPU's workspace, so all ranks must
+  /// make that call together and before they ask for their buffers.
+  double link_cost();
+
+  /// Returns how many chunks to cut `rows` into, if each takes so many bytes on the link. Every
+  /// rank gets the same answer. It may call `link_cost`.
+  int64_t chunks(int64_t rows, int64_t sent_row_bytes);
 
   /// The bytes of workspace that this rank has, for its header.
   [[nodiscard]] int64_t capacity() const { return device_.capacity(); }
@@ -64,6 +70,7 @@ class Call {
   void receive(int peer, const Matrix& rows) { rounds_.receive(peer, rows.data, bytes_of(rows)); }
   int64_t start(int64_t after = 0) { return rounds_.start(after); }
   void wait(int64_t ticket) { rounds_.wait(ticket); }
+  [[nodiscard]] bool is_complete(int64_t ticket) { return rounds_.is_complete(ticket); }
   void start_progress_thread() { rounds_.start_progress_thread(); }
 
   /// Waits for all messages still in flight, and marks the group as usable again.

@@ -87,14 +87,13 @@ bool has_plain_rows(const ConstMatrix& matrix) {
 void CpuDevice::check() const { cpu::default_context(); }
 
 int64_t CpuDevice::chunks_for(int64_t m, int64_t k, int64_t n) const {
-  // Every chunk's product converts all of `b` again. That costs as much as 2 more rows if `b` was
-  // copied into blocks first, and 8 if not. The copy costs 30 rows, so only tall products repay it.
-  const int64_t chunk_rows = m >= 1536 ? 128 : 384;
+  // A shorter product cannot hide its reading of `b` behind its arithmetic.
+  constexpr int64_t kMinRows = 128;
   // A chunk needs this many multiply-adds to dwarf the cost of starting a message.
   constexpr double kMinWork = 0x1p27;
   constexpr double kMaxChunks = 32;
   const double work = static_cast<double>(m) * static_cast<double>(k) * static_cast<double>(n);
-  return smaller(m / chunk_rows, static_cast<int64_t>(std::min(work / kMinWork, kMaxChunks)));
+  return smaller(m / kMinRows, static_cast<int64_t>(std::min(work / kMinWork, kMaxChunks)));
 }
 
 std::byte* CpuDevice::ReusedBuffer::at_least(int64_t bytes) {
@@ -113,8 +112,9 @@ void CpuDevice::abandon_workspace() noexcept {
 }
 
 ConstMatrix CpuDevice::pack(const ConstMatrix& b, int64_t products) {
+  // The copy takes about as long as this many products gain from it.
   const Layout layout = ops::layout_of(b);
-  const int64_t min_products = layout == Layout::strided ? 3 : 7;
+  const int64_t min_products = layout == Layout::strided ? 3 : layout == Layout::row ? 7 : 16;
   if (products < min_products || b.blocked != Blocked::none || b.empty()) return b;
   try {
     std::byte* room = packed_.at_least(nz_bytes(b.dtype, b.rows, b.cols));

@@ -80,7 +80,7 @@ void reduce_scatter(Call& call, const Reduction& job, std::span<const CallHeader
   for (const CallHeader& each : headers) blocks.push_back(each.out_rows);
   const int rank = call.rank();
   const int64_t rows = job.a.rows;
-  const BlockChunks chunks(blocks, call.chunks(rows));
+  const BlockChunks chunks(blocks, call.chunks(rows, job.b.cols * size_of(job.options.wire_dtype)));
   const int64_t per_block = chunks.pieces_per_block();
   const Range own = chunks.block(rank);
   const auto own_piece = [&](int64_t index) {
@@ -124,7 +124,11 @@ class AllReduce {
   AllReduce(Call& call, const Reduction& job)
       : call_(call),
         job_(job),
-        chunks_(tapered_chunks(job.a.rows, call.chunks(job.a.rows), call.ranks())) {
+        chunks_(tapered_chunks(
+            job.a.rows,
+            call.chunks(job.a.rows,
+                        job.out.cols * (size_of(job.options.wire_dtype) + size_of(job.out.dtype))),
+            call.ranks())) {
     const int64_t peers = call.ranks() - 1;
     const int64_t wire_bytes = size_of(job.options.wire_dtype);
     const double to_all = static_cast<double>(peers * wire_bytes) *
@@ -231,7 +235,7 @@ class AllReduce {
   std::vector<Range> chunks_;
   /// This many products run between a chunk's scatter and its sum. Short products need several, or
   /// any brief delay on one rank would stall the others.
-  int64_t lag_ = chunks_.size() >= 16 ? 3 : 1;
+  int64_t lag_ = chunks_.size() >= 8 ? 3 : 1;
   /// With this many slots, reusing one never waits: its gather started before a round that is
   /// already complete.
   int64_t slots_ = 2 * lag_ + 2;

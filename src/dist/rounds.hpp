@@ -37,6 +37,12 @@ class Rounds {
   /// Throws CommunicationError if a round takes longer than the timeout.
   void wait(int64_t ticket);
 
+  /// Whether an earlier wait or poll has seen these rounds complete.
+  [[nodiscard]] bool is_complete(int64_t ticket) {
+    const Lock lock(mutex_);
+    return finished_ >= ticket;
+  }
+
   /// Starts the progress thread, if the transport needs one and allows it.
   void start_progress_thread();
 

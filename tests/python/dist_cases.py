@@ -109,9 +109,42 @@ def out_may_have_any_strides(world):
             assert_same_bits(out, expected)
 
 
+class SlowLink:
+    """Each send takes 50 ms."""
+
+    def __init__(self, real):
+        self.real = real
+
+    def __getattr__(self, name):
+        return getattr(self.real, name)
+
+    def start(self, receives, sends):
+        time.sleep(0.05)
+        self.real.start(receives, sends)
+
+    def Isend(self, *arguments):
+        time.sleep(0.05)
+        return self.real.Isend(*arguments)
+
+
+@case(2)
+def one_slow_link_makes_all_ranks_cut_their_rows(world):
+    link = SlowLink if world.is_last else lambda real: real
+    if hasattr(world.group, "Isend"):
+        group = st._core.Group.over_mpi4py(link(world.group.Dup()), True)
+    else:
+        from slantile.dist import _groups, _torch
+
+        group = st._core.Group.over(link(_torch.TorchTransport(_groups.torch_group(world.group))))
+    a, b, trace = random((512, 512)), random((512, 2048), seed=1), []
+    total = group.matmul_all_reduce(a, b, None, None, None, None, 300, trace, "float32")
+    assert_same_bits(total, rank_order_sum([a, a], [b, b]))
+    assert [activity for activity, _, _ in trace].count("multiply") == 4
+
+
 @case(2, 3)
 def messages_travel_between_products(world):
-    """At a size where the default cuts the rows, and MPI no longer sends eagerly."""
+    """At a size where the default measures the link, and MPI no longer sends eagerly."""
     a = [random((768, 512), seed=rank) for rank in range(world.size)]
     b = random((512, 1024), seed=9)
     total = rank_order_sum(a, [b] * world.size)
@@ -119,7 +152,7 @@ def messages_travel_between_products(world):
     for operator, expected in zip(OPERATORS, answers, strict=True):
         assert_same_bits(operator(a[world.rank], b, world.group), expected)
         trace = []
-        assert_same_bits(operator(a[world.rank], b, world.group, trace=trace), expected)
+        assert_same_bits(operator(a[world.rank], b, world.group, chunks=3, trace=trace), expected)
         products = [begin for activity, begin, _ in trace if activity == "multiply"]
         transfers = [begin for activity, begin, _ in trace if activity == "transfer"]
         assert len(products) > 1

@@ -184,6 +184,7 @@ def _measure(operator: str, shape: Shape, f32_out: bool, session: Session, dtype
 
     communication = unfused - alone
     facts: dict[str, Any] = {"transport": ranks.name, "ranks": shard.size}
+    facts["products"] = sum(activity == "multiply" for activity, _, _ in trace)
     facts["communication / matmul"] = communication / alone
     if shape.m <= FEW_ROWS:
         facts["round trip, us"] = _round_trip(ranks) * 1e6
@@ -209,6 +210,7 @@ def rows() -> Iterator[Row]:
     for operator in _OPERATORS:
         yield row(operator, operator, Shape(_M, _K, _N))
         yield row(f"{operator}-kn", operator, Shape(_M, _K, _N, "row"))
+        yield row(f"{operator}-k8192", operator, Shape(_M, 8192, _N))
         if operator == "all-reduce":
             yield row(f"{operator}-f32", operator, Shape(_M, _K, _N), f32_out=True)
         for m in (1, 4, 16, 64, 256, 512, 1024):
