@@ -52,8 +52,7 @@ inline constexpr double kDefaultTimeout = 300;
 
 struct Options {
   std::optional<ConstVector> bias;
-  /// About how many pieces the rows are cut into; 1 overlaps nothing. By default it follows from
-  /// the shapes and from the link's speed, which a group measures in its first large call.
+  /// About how many pieces to cut the rows into; 1 overlaps nothing. The default suits the link.
   std::optional<int64_t> chunks;
   double timeout = kDefaultTimeout;     ///< seconds that any one wait for other ranks may last
   std::vector<Event>* trace = nullptr;  ///< if given, what happens is appended to it

@@ -31,6 +31,13 @@ def test_bench_reports_once_under_a_launcher(transport, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_bench_times_the_decoder_beside_one_process():
+    command = ["-m", "slantile", "bench", "--rows", "decode-135m", *ONE_ROUND]
+    process = ranks.run([*ranks.launcher("mpi", 2), *command])
+    (row,) = json.loads(process.stdout)["suites"]["dist"]["rows"]
+    assert [each["right"] for each in row["contenders"]] == [True, True]
+
+
 def test_bench_asks_for_a_launcher(capsys):
     assert main(["bench", "dist"]) == 1
     assert "mpirun or torchrun" in capsys.readouterr().err
