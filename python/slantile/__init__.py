@@ -1,4 +1,4 @@
-"""Fast 16-bit matrix multiplication whose bits do not depend on batch size or threads."""
+"""Fast language models and kernels whose bits do not depend on batch size or threads."""
 
 from slantile import dist
 from slantile._core import (

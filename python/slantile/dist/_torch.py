@@ -23,6 +23,8 @@ from slantile.dist._workspace import CudaWorkspace
 
 # Keeps our messages apart from the program's own sends and receives on the same group.
 _TAG = 0x51A27113
+# A call opens with a header from each rank, of at most this size. A late rank is awaited there.
+_HEADER_BYTES = 64
 
 _Messages = list[tuple[int, memoryview]]
 _Tensors = list[tuple[int, Tensor]]
@@ -32,6 +34,7 @@ _Tensors = list[tuple[int, Tensor]]
 class _Round:
     works: list[Any]
     blocks_host: bool
+    may_wait_long: bool
     # For each staged message, its destination and the buffer that receives it.
     deliveries: list[tuple[Tensor, Tensor]]
 
@@ -102,15 +105,16 @@ class TorchTransport:
             ]
             outgoing = [(peer, tensor.to(side, copy=True)) for peer, tensor in outgoing]
         post = self._post_to_nccl if by_nccl else self._post_to_gloo
+        is_header = len(first) <= _HEADER_BYTES * self.size
         self._rounds.append(
-            _Round(post(incoming, outgoing), not (by_nccl and on_device), deliveries)
+            _Round(post(incoming, outgoing), not (by_nccl and on_device), is_header, deliveries)
         )
 
     def finish(self, seconds: float) -> None:
         """Waits for the oldest round. Raises RuntimeError if a peer is lost or time runs out."""
         oldest = self._rounds.popleft()
         if oldest.blocks_host:
-            _waiter.wait(oldest.works, seconds)
+            _waiter.wait(oldest.works, seconds, interruptible=oldest.may_wait_long)
         else:
             for work in oldest.works:
                 work.wait()

@@ -1,7 +1,8 @@
 """Waits for torch.distributed's messages so that Ctrl-C is seen.
 
 Gloo's wait does not look at signals, and a wait that times out closes the group's connections, so
-it cannot be cut into short ones. The main thread therefore hands it to another thread.
+it cannot be cut into short ones. The main thread therefore hands it to another thread. That
+costs two switches of thread, which the messages within a call cannot afford.
 """
 
 import atexit
@@ -62,9 +63,9 @@ def _take_waiter() -> _Waiter | None:
         return None
 
 
-def wait(works: Sequence[Any], seconds: float) -> None:
+def wait(works: Sequence[Any], seconds: float, *, interruptible: bool) -> None:
     """Raises RuntimeError if a peer is lost or time runs out."""
-    if (waiter := _take_waiter()) is None:
+    if not interruptible or (waiter := _take_waiter()) is None:
         _wait(works, seconds)
         return
     try:
