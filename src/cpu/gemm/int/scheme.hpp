@@ -22,7 +22,7 @@ struct CodeBytes {
   int8_t of[16];
 };
 
-consteval int32_t least_integer(QuantFormat format) {
+static constexpr int32_t least_integer(QuantFormat format) {
   int32_t least = 0;
   for (uint32_t code = 0; code < 1U << traits_of(format).bits; ++code) {
     least = integer_of(format, code) < least ? integer_of(format, code) : least;
@@ -43,7 +43,7 @@ inline constexpr int32_t kZeroPoint =
     : DotsSignedBytes<V>&& largest_integer(kW) - least_integer(kW) > INT8_MAX ? -1
                                                                               : largest_integer(kW);
 
-consteval CodeBytes code_bytes(QuantFormat format, int32_t zero_point, int32_t sign) {
+static constexpr CodeBytes code_bytes(QuantFormat format, int32_t zero_point, int32_t sign) {
   CodeBytes bytes{};
   for (uint32_t code = 0; code < 16; ++code) {
     bytes.of[code] = static_cast<int8_t>(zero_point + sign * integer_of(format, code));
