@@ -1,7 +1,7 @@
 # make run        install into .venv and run a short benchmark
 # make check      rebuild, then run the tests that catch most mistakes
 # make test       every suite, with short runs on the emulators
-# make test-full  every suite at a larger scale, and also Bochs, clang and fuzzing
+# make test-full  every suite at a larger scale, and also Bochs, the CUDA emulator, clang and fuzzing
 # make test-gpu   the CUDA back end on a GPU (docs/cuda.md)
 # make lint       clang-format, clang-tidy, ruff and mypy
 # make fuzz       libFuzzer on the tuning cache and on the C ABI

@@ -10,9 +10,9 @@ scale = SLANTILE_TEST_SCALE=$(or $(SLANTILE_TEST_SCALE),$(if $(SLANTILE_TEST_FUL
 suites := test-python test-native test-wheel test-sanitizers test-threads
 full_suites := test-clang test-sdist test-git fuzz
 ifeq ($(shell uname -sm),Linux x86_64)
-suites += test-aarch64 test-cuda-emulator test-cuda-python test-cuda-build test-isa-emulator
+suites += test-aarch64 test-cuda-build test-isa-emulator
 suites += test-qemu test-symbols
-full_suites += test-bochs
+full_suites += test-cuda-emulator test-cuda-python test-bochs
 else
 suites += skip-emulators
 endif

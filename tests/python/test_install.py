@@ -51,7 +51,10 @@ def test_mpi_from_c(tmp_path):
 
 def test_the_library_exports_its_headers_and_nothing_else():
     exported = native.exported_by(native.library_folder() / "libslantile.so")
-    header = (native.ROOT / "include/slantile/slantile.h").read_text()
+    header = "".join(
+        (native.ROOT / "include/slantile" / name).read_text()
+        for name in ("slantile.h", "decoder.h")
+    )
     declared = set(re.findall(r"^(?!typedef)\w[\w *]* (slantile_\w+)\(", header, re.MULTILINE))
     assert {name for name in exported if not name.startswith("_Z")} == declared
     assert not [name for name in exported if re.search("8slantile(3cpu|3ops|6tuning|4capi)", name)]

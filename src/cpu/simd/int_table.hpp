@@ -11,7 +11,7 @@ namespace slantile::cpu {
 template <class V>
 static consteval QuantKernels int_kernels_over() {
   const auto kernels_for = []<QuantFormat kX, QuantFormat kW>() {
-    constexpr Chain kChain = chain_of<V, kX, kW>();
+    constexpr IntChain kChain = chain_of<V, kX, kW>();
     return IntKernels{pack_int_row<V, kX, kW>, pack_int_strip<V, kW>,
                       ukernel_int<V, kGrouped<kW>, kChain>, gemv_int<V, kW, kChain>};
   };

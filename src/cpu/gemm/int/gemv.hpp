@@ -14,7 +14,7 @@ struct GemvPass {
 };
 
 /// kStrips strips, the first at `col` and the others `gap` columns apart, over the whole depth.
-template <class V, QuantFormat kW, Chain kChain, int kRows, int64_t kStrips>
+template <class V, QuantFormat kW, IntChain kChain, int kRows, int64_t kStrips>
 SLANTILE_NO_SPILL static void gemv_int_strips(const GemvArgs& args, const Strips& b, int64_t col,
                                               int64_t gap, const GemvPass& pass) {
   using Ints = typename V::Ints;
@@ -87,7 +87,7 @@ SLANTILE_NO_SPILL static void gemv_int_strips(const GemvArgs& args, const Strips
 
 /// Strips follow each other in memory, so the two halves of the columns are long sequential
 /// streams.
-template <class V, QuantFormat kW, Chain kChain>
+template <class V, QuantFormat kW, IntChain kChain>
 static void gemv_int(const GemvArgs& args, const Strips& b) {
   constexpr int64_t kBytesAhead = 2048;
   const int64_t passes = ceil_div(args.rows, V::kIntGemvRows);

@@ -92,7 +92,7 @@ static void pack_int_row(const std::byte* codes, const std::byte* scales, Packed
     }
     store_lanes(sums + word, sum);
   }
-  constexpr Chain kChain = chain_of<V, kX, kW>();
+  constexpr IntChain kChain = chain_of<V, kX, kW>();
   constexpr int32_t kZero = kZeroPoint<V, kW>;
   for (int64_t chain = 0; chain < kKcWords / kChain.words; ++chain) {
     const int32_t* first = sums + chain * kChain.words;

@@ -76,13 +76,13 @@ enum class Split : uint8_t {
 };
 
 /// A chain is the products that are summed in registers before they join the accumulators.
-struct Chain {
+struct IntChain {
   int64_t words;  ///< from one chain to the next, or from one split group to the next
   Split split = Split::none;
 };
 
 template <class V, QuantFormat kX, QuantFormat kW>
-consteval Chain chain_of() {
+consteval IntChain chain_of() {
   // Wide weights have the chains of int8 activations with any activations, to share their kernels.
   constexpr QuantFormat kWorst = has_byte_codes(kW) ? QuantFormat::int8 : kX;
   constexpr int64_t kMost = V::kAcc16 ? words_in_16_bits(kWorst, kW, kWeightSign<kW>) : kKcWords;
@@ -93,7 +93,7 @@ consteval Chain chain_of() {
 }
 
 /// The words of a group that one of its chains takes.
-template <Chain kChain>
+template <IntChain kChain>
 inline constexpr int64_t kPartWords = kGroupWords / (kChain.split == Split::by_words ? 2 : 1);
 
 SLANTILE_LOCAL int32_t in_each_byte(int64_t value) {
@@ -142,7 +142,8 @@ SLANTILE_LOCAL typename V::Ints weight_bytes(const std::byte* lines, int64_t ste
 
 /// What one chain of a group takes of such bytes.
 template <class V>
-SLANTILE_LOCAL typename V::Ints bytes_of_part(typename V::Ints bytes, Chain chain, int64_t part) {
+SLANTILE_LOCAL typename V::Ints bytes_of_part(typename V::Ints bytes, IntChain chain,
+                                              int64_t part) {
   return chain.split == Split::by_nibbles ? nibbles<V>(bytes, part) : bytes;
 }
 

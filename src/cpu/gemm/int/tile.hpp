@@ -16,7 +16,8 @@ namespace slantile::cpu {
 
 /// A register tile of accumulators for chains, and the totals in memory that they join.
 /// With kSquares, each two rows are held as `dot_square` has them while words are added.
-template <class V, bool kGroupScales, Chain kChain, int kRows, int kVectors, bool kSquares = false>
+template <class V, bool kGroupScales, IntChain kChain, int kRows, int kVectors,
+          bool kSquares = false>
 struct IntTile {
   using Ints = typename V::Ints;
   using Vec = typename V::Vec;

@@ -5,7 +5,7 @@
 
 namespace slantile::cpu {
 
-template <class V, bool kGroupScales, Chain kChain, int kRows>
+template <class V, bool kGroupScales, IntChain kChain, int kRows>
 SLANTILE_NO_SPILL static void ukernel_int_tile(const PackedIntRow* a, const std::byte* b,
                                                std::byte* totals, const MicrokernelArgs& args,
                                                Lookahead& ahead) {
@@ -69,7 +69,7 @@ SLANTILE_NO_SPILL static void ukernel_int_tile(const PackedIntRow* a, const std:
                  reinterpret_cast<const float*>(b + kIntNr<V> * kPanelScalesOffset));
 }
 
-template <class V, bool kGroupScales, Chain kChain>
+template <class V, bool kGroupScales, IntChain kChain>
 static void ukernel_int(const MicrokernelArgs& args) {
   Lookahead ahead = args.ahead;
   for (int64_t col = 0; col < args.cols; col += kIntNr<V>) {
