@@ -30,6 +30,7 @@ class Carver {
   template <class T>
   T* take(int64_t count) {
     std::byte* start = memory_ != nullptr ? memory_ + bytes_ : nullptr;
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): an array of pointers is meant.
     bytes_ += round_up(count * int64_t{sizeof(T)}, kCacheLine);
     return reinterpret_cast<T*>(start);
   }

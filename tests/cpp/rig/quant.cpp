@@ -67,7 +67,7 @@ float largest_magnitude(const Values& values) {
 }
 
 void quantize_int_row(const Values& x, int64_t row, float clip_ratio, Codes& q) {
-  const float qmax = static_cast<float>((1 << std::max(byte_code_bits(q.format), 4)) / 2 - 1);
+  const float qmax = static_cast<float>((1 << (std::max(byte_code_bits(q.format), 4) - 1)) - 1);
   const float scale = largest_magnitude(x.block(row, 0, 1, x.cols)) * clip_ratio / qmax;
   q.scales(row, 0) = scale;
   for (int64_t col = 0; col < x.cols && scale > 0; ++col) {
