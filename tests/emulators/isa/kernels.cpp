@@ -37,7 +37,6 @@ struct Avx512Vnni {
   static constexpr int64_t kRunBytes = 32;
   static constexpr bool kPrefetchPanel = true;
   static constexpr int kIntGemvRows = 4;
-  static constexpr int kIntGemvPasses = 2;
   static constexpr int kIntGemvAcc = 8;
   static constexpr int kStridedAcc = 24;
   static constexpr int kStridedVectors = 4;
