@@ -27,20 +27,22 @@ nb::object checked(PyObject* object) {
   return nb::steal(object);
 }
 
+/// NumPy's own numbers, in the order of DType.
+constexpr std::array<int, 13> kNumbers = {
+    NPY_NOTYPE, NPY_FLOAT16, NPY_FLOAT32, NPY_FLOAT64, NPY_BOOL,  NPY_INT8,  NPY_UINT8,
+    NPY_INT16,  NPY_UINT16,  NPY_INT32,   NPY_UINT32,  NPY_INT64, NPY_UINT64};
+
 int number_of(DType dtype) {
-  // The numbers are in the order of DType.
-  const std::array<int, 13> numbers = {NPY_NOTYPE, NPY_FLOAT16, NPY_FLOAT32, NPY_FLOAT64, NPY_BOOL,
-                                       NPY_INT8,   NPY_UINT8,   NPY_INT16,   NPY_UINT16,  NPY_INT32,
-                                       NPY_UINT32, NPY_INT64,   NPY_UINT64};
-  return dtype == DType::bf16 ? bfloat16_number() : numbers.at(static_cast<size_t>(dtype));
+  return dtype == DType::bf16 ? bfloat16_number() : kNumbers.at(static_cast<size_t>(dtype));
 }
 
 std::optional<DType> dtype_of(int number) {
+  // NumPy's own types must not import ml_dtypes.
+  if (number >= NPY_USERDEF && number == bfloat16_number()) return DType::bf16;
   if (number == NPY_LONGLONG) return DType::i64;
   if (number == NPY_ULONGLONG) return DType::u64;
-  // bfloat16 comes last, so that the other types do not import ml_dtypes.
-  for (int index = static_cast<int>(DType::u64); index >= 0; --index) {
-    if (number_of(static_cast<DType>(index)) == number) return static_cast<DType>(index);
+  for (size_t index = 1; index < kNumbers.size(); ++index) {
+    if (kNumbers[index] == number) return static_cast<DType>(index);
   }
   return std::nullopt;
 }

@@ -83,8 +83,7 @@ static void pack_bf16_a(const ConstMatrix& matrix, float* to, int64_t stride) {
     const int64_t whole = from.cols / (2 * V::kLanes) * V::kLanes;
     for (int64_t row = 0; row < from.rows; ++row, to += stride) {
       const std::byte* source = from.data + row * from.row_stride;
-      SLANTILE_NO_UNROLL
-      for (int64_t at = 0; at < whole; at += V::kLanes) {
+      _Pragma("GCC unroll 4") for (int64_t at = 0; at < whole; at += V::kLanes) {
         V::store(to + at, in_step_order<V>(V::load(F32{}, source + at * kPairBytes)));
       }
       if (2 * whole == from.cols) continue;
