@@ -162,12 +162,14 @@ class FlatRun {
     }
     for (int64_t slot = 0; slot < tokens.size(); ++slot) {
       ConstMatrix token = operands_.x(worker, tokens.begin + slot);
+      float* to = own + at_.x + slot * at_.x_rows * x_stride_;
       if (dense_x_) {
         token.cols *= token.rows;
         token.row_stride *= std::exchange(token.rows, 1);
+        gemm_.kernels().pack_a(token, to, x_stride_);
+      } else {
+        problem_.has_p2 ? gemm_.pack_a(token, to, x_stride_) : gemm_.pack_b(token, to, x_stride_);
       }
-      float* to = own + at_.x + slot * at_.x_rows * x_stride_;
-      problem_.has_p2 ? gemm_.pack_a(token, to, x_stride_) : gemm_.pack_b(token, to, x_stride_);
     }
   }
 
