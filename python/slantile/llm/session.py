@@ -16,7 +16,7 @@ from slantile.llm.tokenizer import Message, Tokenizer
 Prompt = str | list[Message] | list[int]
 
 # About what a row adds to a step of one, on the safe side. With experts it reads more weights.
-_ROW_COST, _EXPERT_ROW_COST = 0.12, 0.35
+_ROW_COST, _EXPERT_ROW_COST = 0.12, 0.43
 
 
 class TextModel:
