@@ -115,7 +115,10 @@ def measure(args: argparse.Namespace, original: Path, tokens: list[list[int]], k
 
 
 def draw_model(axes: Axes, title: str, rows: Rows) -> None:
-    axes.set(yscale="log", title=title, xlabel="size of the tensors, MiB", xmargin=0.2)
+    sizes = [row["tensor_bytes"] / 2**20 for row in rows.values()]
+    # A narrower range would make a small difference in size look large.
+    limits = (0.8 * min(sizes), 1.2 * max(sizes))
+    axes.set(yscale="log", title=title, xlabel="size of the tensors, MiB", xlim=limits)
     for engine, colour in COLOURS.items():
         points = {
             label.removeprefix(engine): (row["tensor_bytes"] / 2**20, row["kl_divergence"])
@@ -125,7 +128,8 @@ def draw_model(axes: Axes, title: str, rows: Rows) -> None:
         if points:
             axes.scatter(*zip(*points.values(), strict=True), color=colour, label=engine)
         for name, point in points.items():
-            axes.annotate(name, point, (3, -3), textcoords="offset points", fontsize=8)
+            offset = (-14, -12) if name.strip() == "w4a4" else (3, -3)  # mxfp4 lies beside it
+            axes.annotate(name, point, offset, textcoords="offset points", fontsize=8)
 
 
 def draw(path: Path, results: dict[str, Any]) -> None:
