@@ -11,7 +11,6 @@
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 VENV ?= build/venv
-CUTLASS ?= build/cutlass
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 # Without its bytecode, every test process would compile PyTorch again.
@@ -74,12 +73,6 @@ build/venv/installed: build/venv/can-build
 build/venv/installed-full: build/venv/installed
 	build/venv/bin/pip $(pip_install) --no-compile --group lm-eval
 	touch $@
-
-build/cutlass:
-	$(PYTHON) -m pip $(pip_install) --no-deps --no-compile --upgrade \
-	  --target build/nvidia-cutlass $(shell grep -o 'nvidia-cutlass==[0-9.]*' pyproject.toml)
-	mv build/nvidia-cutlass/cutlass_library/source/include $@
-	rm -rf build/nvidia-cutlass
 
 # ---- Builds
 

@@ -9,8 +9,6 @@ set(SLANTILE_CUDA ${cuda_default} CACHE STRING
     "ON; OFF; AUTO: if nvcc and a GPU are found; CHECK: for the tests, but not in the library")
 set(SLANTILE_CUDA_ARCHITECTURES "" CACHE STRING
     "Targets of the general kernels. Default: sm_80, sm_90, sm_100, sm_120 and PTX")
-set(SLANTILE_CUTLASS_DIR "$ENV{SLANTILE_CUTLASS_DIR}" CACHE PATH
-    "The folder with cutlass/ and cute/. Default: that of the Python package nvidia-cutlass")
 
 set(slantile_with_cuda ${SLANTILE_CUDA})
 if(SLANTILE_CUDA STREQUAL "AUTO")
@@ -43,28 +41,11 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA_STANDARD 20)
 
-set(slantile_cutlass "${SLANTILE_CUTLASS_DIR}")
-if(NOT slantile_cutlass)
-  find_package(Python QUIET COMPONENTS Interpreter)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c
-            "import importlib.util as u; print(u.find_spec('cutlass_library').submodule_search_locations[0] + '/source/include')"
-    OUTPUT_VARIABLE slantile_cutlass OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-endif()
-if(NOT slantile_cutlass)
-  message(WARNING "No CUTLASS headers (pip install nvidia-cutlass): the Hopper kernel is left out")
-elseif(NOT EXISTS "${slantile_cutlass}/cute/tensor.hpp")
-  message(FATAL_ERROR "${slantile_cutlass} has no cute/tensor.hpp; expected CUTLASS's include folder")
-endif()
-
 # slantile_cuda_objects(NAME ARCHITECTURES SOURCES...) compiles with nvcc, for the default
 # architectures if that list is empty.
 function(slantile_cuda_objects name architectures)
   add_library(${name} OBJECT EXCLUDE_FROM_ALL ${ARGN})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-  if(slantile_cutlass)
-    target_include_directories(${name} SYSTEM PRIVATE ${slantile_cutlass})
-  endif()
   # As on the CPU, the compiler may not fuse multiply-adds of its own. Warning 554 objects to the
   # operators that convert a view to a const view.
   set(options --expt-relaxed-constexpr --fmad=false -diag-suppress=554 -Xcompiler=-fvisibility=hidden

@@ -103,14 +103,14 @@ test-cuda-python: release $(packages)
 	SLANTILE_EMULATOR_CORE=$(CURDIR)/build/release/tests/cuda/_core.so $(pytest) -rfE tests/cuda/python \
 	  $(if $(SLANTILE_TEST_FULL),,--ignore tests/cuda/python/test_cuda_dist.py)
 
-test-cuda-build: release $(if $(call missing,nvcc),,$(CUTLASS))
-	$(call with,nvcc,$(call configure,nvcc,-DSLANTILE_CUTLASS_DIR=$(abspath $(CUTLASS))) && \
+test-cuda-build: release
+	$(call with,nvcc,$(call configure,nvcc) && \
 	  $(call build,nvcc) && build/nvcc/tests/cuda/slantile_cuda_probe && \
 	  build/nvcc/tests/cuda/slantile_cuda_runtime_tests)
 
-# This target installs nothing: $(PYTHON) must have the packages, and $(CUTLASS) the headers.
+# This target installs nothing: $(PYTHON) must have the packages.
 test-gpu:
-	$(PYTHON) tests/cuda/run_on_gpu.py $(STAGES) --cutlass "$(abspath $(wildcard $(CUTLASS)))" \
+	$(PYTHON) tests/cuda/run_on_gpu.py $(STAGES) \
 	  $(if $(REPORT),--report $(REPORT)) $(if $(DEADLINE),--seconds $(DEADLINE))
 
 skip-emulators:

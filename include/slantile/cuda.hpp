@@ -31,6 +31,10 @@ struct Stream {
   /// drops it once its work is queued, so only later work on this stream may reuse it.
   std::shared_ptr<void> (*allocate)(const Stream& stream, int64_t bytes) = nullptr;
   void* context = nullptr;  ///< for `allocate`
+
+  /// Set this if long kernels of other streams, such as NCCL's, run at the same time. Products are
+  /// then cut into pieces that any multiprocessor can take, which is slower on an idle GPU.
+  bool has_company = false;
 };
 
 struct Verdict {

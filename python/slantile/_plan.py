@@ -12,7 +12,7 @@ class Plan:
     neither comparison nor the library reads.
     """
 
-    kernel: str  # "tiled", "stream" or "direct"; on CUDA, "tiled" or "hopper"
+    kernel: str  # "tiled", "stream" or "direct"; on CUDA, "tiled", "stream" or "hopper"
     tile_m: int
     tile_n: int
     block_m: int

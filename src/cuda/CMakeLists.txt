@@ -20,12 +20,8 @@ if(NOT slantile_with_cuda)
 endif()
 
 slantile_cuda_objects(slantile_kernels "${SLANTILE_CUDA_ARCHITECTURES}" runtime/runtime.cu ${kernels})
-if(slantile_cutlass)
-  slantile_cuda_objects(slantile_hopper 90a-real gemm/hopper.cu)
-else()
-  add_library(slantile_hopper OBJECT EXCLUDE_FROM_ALL gemm/hopper_absent.cpp)
-  target_include_directories(slantile_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include ..)
-endif()
+slantile_cuda_objects(slantile_hopper 90a-real hopper/flat_quant.cu hopper/gemm.cu
+                      hopper/quant_matmul.cu hopper/tensor_map.cu)
 
 # Whatever links this directly takes in its objects. The runtime is static, so that the result also
 # loads where there is no driver.

@@ -12,11 +12,6 @@ if(slantile_with_cuda)
   target_include_directories(slantile_cuda_runtime_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_link_libraries(slantile_cuda_runtime_tests PRIVATE GTest::gtest_main)
   add_dependencies(slantile_cuda_probe slantile_cuda_runtime_tests)
-  if(slantile_cutlass)
-    slantile_cuda_objects(slantile_cuda_emulator_layouts 80-virtual layouts_check.cu)
-    target_include_directories(slantile_cuda_emulator_layouts PRIVATE ..)
-    add_dependencies(slantile_cuda_probe slantile_cuda_emulator_layouts)
-  endif()
 endif()
 
 # The emulator's fibers are x86-64 assembly.

@@ -19,7 +19,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = "build/gpu"
 LINES_KEPT = 300
-SKIPPED = "skipped: it needs compute capability 9.0 and CUTLASS's headers"
+SKIPPED = "skipped: it needs compute capability 9.0"
 SELF_TEST = """
 import time, torch
 from slantile import _cuda
@@ -89,11 +89,11 @@ def sanitized(tool, marks, **options):
     return Step(f"{tool}, {marks}", 300, command, settings, **options)
 
 
-def bench(seconds, *kinds, **options):
+def bench(seconds, *kinds):
     command = [sys.executable, "-m", "slantile", "bench", "cuda", "--peers", "none"]
-    command += ["--seconds", "0.5", "--rows", *(f"{kind}-*" for kind in kinds)]
+    command += ["--seconds", "1", "--rows", *(f"{kind}-*" for kind in kinds)]
     name = f"benchmark of {', '.join(kinds)}"
-    return Step(name, seconds, command, {"COLUMNS": "120"}, is_shown=True, **options)
+    return Step(name, seconds, command, {"COLUMNS": "120"}, is_shown=True)
 
 
 def architectures():
@@ -103,14 +103,11 @@ def architectures():
     return ";".join(sorted({f"{major}{minor}-real" for major, minor in found}))
 
 
-def preparation(cutlass):
+def preparation():
     """The steps that every stage needs."""
     query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv"]
     configure = ["cmake", "-S", ".", "-B", BUILD, "-G", "Ninja", "-DSLANTILE_CUDA=ON"]
-    configure += [
-        f"-DSLANTILE_CUDA_ARCHITECTURES={architectures()}",
-        f"-DSLANTILE_CUTLASS_DIR={cutlass}",
-    ]
+    configure += [f"-DSLANTILE_CUDA_ARCHITECTURES={architectures()}"]
     configure += ["-DSLANTILE_PYTHON=ON", f"-DPython_EXECUTABLE={sys.executable}"]
     return [
         Step("machine", 10, query, is_shown=True),
@@ -122,33 +119,23 @@ def preparation(cutlass):
 
 def stages():
     """Each stage is a list of turns, and the steps of a turn run side by side."""
-    parts = ("cuda_products", "cuda_quant", "cuda_dist or cuda_refusals")
-    chosen = {"SLANTILE_CUDA_HOPPER": "1"}
+    parts = ("cuda_products", "cuda_quant", "cuda_dist or cuda_refusals", "cuda_models")
     return {
         "conformance": [
             [Step(part, 210, pytest("-k", part)) for part in parts],
             [Step("cuda_streams", 90, pytest("-k", "cuda_streams"))],
         ],
         "benchmark": [
-            [bench(60, "matmul", "masked", "grouped", "dot")],
-            [bench(90, "quant", "w4a8", "mxfp4")],
+            [bench(90, "matmul", "general", "masked", "grouped", "dot")],
+            [bench(100, "quant", "w4a8", "mxfp4")],
             [bench(110, "flat")],
-            [bench(40, "hopper", needs_hopper=True)],
         ],
-        "hopper": [
-            [
-                Step("Hopper kernel", 150, pytest("-m", "hopper"), needs_hopper=True),
-                Step("Hopper kernel allowed", 150, pytest("-k", "cuda_products"), chosen, True),
-            ],
-            [Step("Hopper kernel in graphs", 90, pytest("-k", "cuda_streams"), chosen, True)],
-        ],
+        "hopper": [[Step("Hopper kernels", 240, pytest("-m", "hopper"), needs_hopper=True)]],
         "sanitizers": [
             [
-                *(
-                    sanitized(tool, "not gpu and not hopper")
-                    for tool in ("memcheck", "racecheck", "synccheck")
-                ),
-                sanitized("memcheck", "hopper and not gpu", needs_hopper=True),
+                sanitized(tool, f"{marks} and not gpu", needs_hopper=marks == "hopper")
+                for tool in ("memcheck", "racecheck", "synccheck")
+                for marks in ("not hopper", "hopper")
             ]
         ],
     }
@@ -172,14 +159,13 @@ def main(words=None):
     known = stages()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="*", help=f"default: {' '.join(known)}")
-    parser.add_argument("--cutlass", default="", help="its include folder, for the Hopper kernel")
     parser.add_argument("--report", type=Path, default=ROOT / "build/gpu-report.md")
     parser.add_argument("--seconds", type=float, default=math.inf, help="for all steps together")
     arguments = parser.parse_args(words)
     if unknown := set(arguments.stages) - set(known):
         parser.error(f"there is no stage {min(unknown)!r}; expected {', '.join(known)}")
     deadline = time.monotonic() + arguments.seconds
-    *needed, self_test = preparation(arguments.cutlass)
+    *needed, self_test = preparation()
     turns = [[step] for step in (*needed, self_test)]
     turns += [turn for name in dict.fromkeys(arguments.stages or known) for turn in known[name]]
     steps = [step for turn in turns for step in turn]

@@ -12,10 +12,7 @@ using Names = std::vector<std::string>;
 
 class CudaSelfTest : public testing::Test {
  protected:
-  ~CudaSelfTest() override {
-    emulator::planted = Fault::none;
-    unsetenv("SLANTILE_CUDA_HOPPER");
-  }
+  ~CudaSelfTest() override { emulator::planted = Fault::none; }
 
   /// Each test has a device that nothing has used.
   static int next_device() {
@@ -77,7 +74,6 @@ TEST_F(CudaSelfTest, CatchesFlushedDenormalsInMxfp4) {
 
 TEST_F(CudaSelfTest, AWrongHopperKernelYieldsToTheGeneralOne) {
   emulator::planted = Fault::idle_hopper;
-  setenv("SLANTILE_CUDA_HOPPER", "1", 1);
   const Problem large{.m = 4096, .k = 4096, .n = 4096};
   for (const Plan& plan : cuda::candidates(stream, large)) EXPECT_EQ(plan.kernel, Kernel::tiled);
   EXPECT_EQ(cuda::plan(stream, large).kernel, Kernel::tiled);
@@ -86,6 +82,9 @@ TEST_F(CudaSelfTest, AWrongHopperKernelYieldsToTheGeneralOne) {
   }));
   cuda::matmul(stream, ones, ones, out);
   EXPECT_TRUE(out.holds(Values(8, 8, 8)));
+  const QuantInput x(uniform_codes(QuantFormat::int4, 8, 32, 0x11));
+  cuda::quant_matmul(stream, x, x.view(), out);
+  EXPECT_TRUE(out.holds(Values(8, 8, 32)));
   EXPECT_EQ(failed(), Names{"hopper"});
 }
 

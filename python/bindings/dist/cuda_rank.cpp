@@ -11,7 +11,9 @@ namespace {
 class CudaRank final : public dist::Device {
  public:
   CudaRank(nb::object workspace, const cuda::Stream& stream)
-      : workspace_(std::move(workspace)), stream_(stream) {}
+      : workspace_(std::move(workspace)), stream_(stream) {
+    stream_.has_company = true;
+  }
 
   /// The group is locked by the time this runs, so the call can also claim the group's workspace.
   void check() const override {

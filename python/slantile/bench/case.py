@@ -16,6 +16,7 @@ class Ceiling:
     name: str
     unit: str
     sample: Callable[[float], float]
+    uses_threads: bool = True
 
 
 @dataclasses.dataclass(frozen=True)

@@ -75,7 +75,8 @@ def _sample_ceiling(ceiling: Ceiling, seconds: float, timing: CeilingTiming) -> 
     start, used = time.perf_counter(), time.process_time()
     timing.samples.append(ceiling.sample(seconds))
     cores = (time.process_time() - used) / (time.perf_counter() - start)
-    timing.core_shares.append(cores / st.get_num_threads())
+    if ceiling.uses_threads:
+        timing.core_shares.append(cores / st.get_num_threads())
 
 
 @dataclasses.dataclass

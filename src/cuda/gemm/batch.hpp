@@ -140,16 +140,6 @@ inline constexpr int64_t kManyTiles = 1 << 16;
 void launch_general_gemm(Device& device, const Plan& plan, int64_t tiles, DType a_type,
                          DType b_type, GemmBatch batch, const Epilogue& epilogue);
 
-/// The rows and columns that a cluster of two blocks of the Hopper kernel draws.
-inline constexpr int64_t kHopperTile = 256;
-
-/// Whether the build has that kernel.
-bool has_hopper_kernel();
-
-/// Launches the Hopper kernel, for a call that `suits_hopper`.
-void launch_hopper_gemm(const Device& device, DType dtype, const GemmBatch& batch,
-                        const Epilogue& epilogue);
-
 /// Copies `count` entries to the device. They travel as kernel arguments, because a CUDA graph
 /// keeps those, whereas it would read host memory again at each replay.
 void upload_entries(const Device& device, Entry* to, int64_t count,

@@ -4,6 +4,9 @@
 #include <cstdlib>
 
 #include "base/fail.hpp"
+#include "cuda/hopper/kernels.hpp"
+#include "cuda/hopper/tensor_map.hpp"
+#include "cuda/runtime/words.hpp"
 #include "format/floats.hpp"
 
 namespace slantile::cuda {
@@ -153,18 +156,20 @@ class Waves {
   int64_t capacity_ = 0;  ///< the entries of a wave
 };
 
-/// TMA takes aligned, rising strides below 2^40. `lines` of `length` elements must not overlap.
-bool suits_tma(const Operand& operand, const BatchStrides& batch, int64_t count, int64_t outer,
-               int64_t depth) {
-  const int64_t length = operand.along_depth ? depth : outer;
-  const auto is_stride = [&](int64_t bytes) {
-    return bytes % 16 == 0 && bytes >= 2 * length && bytes < int64_t{1} << 40;
-  };
+/// Lines must not overlap, and matrices must be evenly spaced or all the same one.
+bool suits_tma(const Operand& operand, const BatchStrides& batch, int64_t outer, int64_t depth) {
+  const int64_t bytes = 2 * (operand.along_depth ? depth : outer);
   const bool is_one_line = (operand.along_depth ? outer : depth) == 1;
   return reinterpret_cast<uintptr_t>(operand.data) % 16 == 0 && operand.step == 2 &&
          operand.block_stride == 2 * kBlockWidth &&
-         (is_one_line || is_stride(operand.line_stride)) &&
-         (count == 1 || (batch.is_linear() && is_stride(batch.offset(1))));
+         (is_one_line || is_tma_stride(operand.line_stride, bytes)) && batch.is_linear() &&
+         (batch.offset(1) == 0 || is_tma_stride(batch.offset(1), bytes));
+}
+
+/// At least the number of valid tiles. Each group can end within a tile.
+int64_t most_tiles(const GemmBatch& p, int64_t rows, int64_t cols) {
+  const int64_t down = ceil_div(p.first.rows, rows);
+  return (p.grouped ? down + p.count - 1 : down * p.count) * ceil_div(p.first.cols, cols);
 }
 
 }  // namespace
@@ -193,30 +198,36 @@ std::optional<BatchStrides> BatchStrides::of(std::span<const BatchAxis> axes) {
 }
 
 bool suits_hopper(const GemmCall& call) {
-  constexpr int64_t kMost = int64_t{1} << 30;
-  const bool is_dense = call.mask.data == nullptr && call.lengths.data == nullptr &&
-                        call.n_lengths.data == nullptr && call.k_lengths.data == nullptr;
-  if (!is_dense || call.a.first().dtype == DType::f32) return false;
+  if (call.mask.data != nullptr || call.n_lengths.data != nullptr ||
+      call.k_lengths.data != nullptr || call.a.first().dtype == DType::f32) {
+    return false;
+  }
   const GemmBatch p = strided_batch(call);
   const Entry& e = p.first;
-  return p.count > 0 && std::min({e.rows, e.cols, e.depth}) > 0 &&
-         std::max({e.rows, e.cols, e.depth}) < kMost &&
-         p.count < kMost / ceil_div(e.rows, kHopperTile) / ceil_div(e.cols, kHopperTile) &&
+  return std::min({p.count, e.rows, e.cols, e.depth}) > 0 &&
+         (!call.grouped || e.rows < kLongestTmaAxis / kWarpLanes) &&
+         std::max({e.rows, e.cols, e.depth}) < kLongestTmaAxis &&
+         p.count < kLongestTmaAxis / ceil_div(e.rows, 64) / ceil_div(e.cols, 64) &&
          e.a.along_depth && p.out_strides.is_linear() &&
-         suits_tma(e.a, p.a_strides, p.count, e.rows, e.depth) &&
-         suits_tma(e.b, p.b_strides, p.count, e.cols, e.depth);
+         suits_tma(e.a, p.a_strides, e.rows, e.depth) &&
+         suits_tma(e.b, p.b_strides, e.cols, e.depth);
 }
 
 void run_gemm(Device& device, const GemmCall& call, const Plan& plan) {
   if (plan.kernel != Kernel::hopper) return Waves(device, call, plan).run();
   if (!suits_hopper(call)) {
-    fail_value("plan.kernel is hopper; it takes dense products with K above 0, a row-major a, a ",
-               "row- or column-major b, and addresses and strides that are multiples of 16 bytes");
+    fail_value("plan.kernel is hopper; it takes K above 0, a row-major a, a row- or column-major ",
+               "b, addresses and strides that are multiples of 16 bytes, and no lists, mask, ",
+               "n_lengths or k_lengths");
   }
   GemmBatch batch = strided_batch(call);
+  batch.lengths = call.lengths;
+  batch.grouped = call.grouped;
   batch.order = plan.order;
-  batch.group = plan.group;
-  launch_hopper_gemm(device, call.a.first().dtype, batch, call.epilogue);
+  batch.group = smaller(plan.group, kLongestTmaAxis);
+  launch_hopper_gemm(device, plan, most_tiles(batch, plan.tile_m, plan.tile_n),
+                     call.a.first().dtype, batch, call.epilogue,
+                     call.zero_invalid && call.lengths.data != nullptr);
 }
 
 }  // namespace slantile::cuda

@@ -23,7 +23,8 @@ struct GemmCall {
   bool zero_invalid = false;
 };
 
-/// Whether the Hopper kernel can take the call: a dense product whose operands TMA can describe.
+/// Whether the Hopper kernel can take the call: TMA can describe its operands, and only its
+/// rows are ragged.
 bool suits_hopper(const GemmCall& call);
 
 void run_gemm(Device& device, const GemmCall& call, const Plan& plan);

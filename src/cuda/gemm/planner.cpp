@@ -4,9 +4,8 @@
 #include <array>
 #include <cmath>
 
-#include "base/environment.hpp"
 #include "base/fail.hpp"
-#include "cuda/gemm/batch.hpp"
+#include "cuda/hopper/kernels.hpp"
 
 namespace slantile::cuda {
 namespace {
@@ -15,16 +14,31 @@ struct Choice {
   Kernel kernel;
   TileShape shape;
   bool for_f32;
-  /// A multiprocessor's speed on this tile, relative to the other tiles. It is an estimate from the
-  /// tile's traffic in shared memory, not a measurement.
+  /// A multiprocessor's speed on this tile, relative to the other tiles. Those of the Hopper kernel
+  /// and of the wide tile were measured on an H100; the others follow from traffic in shared
+  /// memory.
   double speed;
   int multiprocessors = 1;  ///< that share a tile
 };
 
-constexpr std::array kChoices{
-    Choice{Kernel::hopper, {kHopperTile, kHopperTile, 16, kHopperTile, 0, 1}, false, 1.5, 2},
-    Choice{Kernel::tiled, kWideTile, false, 1}, Choice{Kernel::tiled, kSquareTile, false, 0.93},
-    Choice{Kernel::tiled, kSmallTile, false, 0.55}, Choice{Kernel::tiled, kFloatTile, true, 1}};
+constexpr Choice hopper_choice(size_t index, double speed) {
+  const HopperTile& tile = kHopperTiles[index];
+  return {Kernel::hopper,
+          {tile.rows, tile.cols, 16, tile.cols, tile.stages, tile.resident_blocks()},
+          false,
+          speed,
+          tile.blocks};
+}
+
+constexpr std::array kChoices{hopper_choice(0, 1.82),
+                              hopper_choice(1, 1.78),
+                              hopper_choice(2, 1.43),
+                              hopper_choice(3, 0.85),
+                              hopper_choice(4, 0.65),
+                              Choice{Kernel::tiled, kWideTile, false, 1},
+                              Choice{Kernel::tiled, kSquareTile, false, 0.93},
+                              Choice{Kernel::tiled, kSmallTile, false, 0.55},
+                              Choice{Kernel::tiled, kFloatTile, true, 1}};
 
 bool can_run(const Gpu& gpu, DType dtype, const Choice& choice) {
   if (choice.for_f32 != (dtype == DType::f32)) return false;
@@ -33,27 +47,32 @@ bool can_run(const Gpu& gpu, DType dtype, const Choice& choice) {
 }
 
 bool suits(const Gpu& gpu, const Problem& p, bool with_hopper, const Choice& choice) {
-  const bool is_plain = p.op == Operator::matmul && p.a_layout == Layout::row &&
-                        (p.b_layout == Layout::row || p.b_layout == Layout::col);
+  const bool is_plain =
+      p.a_layout == Layout::row && (p.b_layout == Layout::row || p.b_layout == Layout::col);
   return can_run(gpu, p.dtype, choice) &&
          (choice.kernel != Kernel::hopper || (with_hopper && is_plain));
 }
 
 /// Estimates the work of the busiest multiprocessor. A tile's prologue and epilogue count as extra
-/// depth, and as more where no second resident block hides them.
+/// depth, and as more where neither a second resident block nor the next tile hides them.
 double cost_of(const Gpu& gpu, const Problem& p, const Choice& choice) {
   const TileShape& shape = choice.shape;
-  const double tiles = static_cast<double>(ceil_div(p.m, shape.rows)) *
-                       static_cast<double>(ceil_div(p.n, shape.cols)) *
-                       static_cast<double>(p.batch);
+  const auto down = [&](double rows) { return std::ceil(rows / shape.rows); };
+  const auto m = static_cast<double>(p.m);
+  // The entries of a ragged batch have heights on both sides of the mean.
+  const double strips = p.op == Operator::matmul ? down(m) : (down(m / 2) + down(1.5 * m)) / 2;
+  const double tiles =
+      strips * static_cast<double>(ceil_div(p.n, shape.cols)) * static_cast<double>(p.batch);
   const double rounds =
       std::ceil(tiles * choice.multiprocessors / static_cast<double>(gpu.multiprocessors));
-  const double depth = static_cast<double>(p.k) + (shape.resident_blocks == 1 ? 256 : 64);
+  const int exposed = choice.kernel == Kernel::hopper ? 96 + 32 * choice.multiprocessors : 256;
+  const double depth = static_cast<double>(p.k) + (shape.resident_blocks == 1 ? exposed : 64);
   return rounds * shape.rows * shape.cols / choice.multiprocessors * depth / choice.speed;
 }
 
 Plan plan_of(const Choice& choice, TileOrder order, int64_t group) {
   const TileShape& shape = choice.shape;
+  const int loaders = choice.kernel == Kernel::hopper ? 128 * choice.multiprocessors : 0;
   return {.kernel = choice.kernel,
           .tile_m = shape.rows,
           .tile_n = shape.cols,
@@ -62,7 +81,7 @@ Plan plan_of(const Choice& choice, TileOrder order, int64_t group) {
           .block_k = TileShape::kLineBytes / (choice.for_f32 ? 4 : 2),
           .order = order,
           .group = group,
-          .threads = choice.kernel == Kernel::hopper ? 768 : shape.threads()};
+          .threads = shape.threads() + loaders};
 }
 
 /// Orders the tiles in panels. A panel holds at least the tiles that run together, and more while
@@ -77,10 +96,6 @@ Plan modelled(const Gpu& gpu, const Problem& p, const Choice& choice) {
 }
 
 }  // namespace
-
-bool trusts_hopper() { return is_switched_on("SLANTILE_CUDA_HOPPER"); }
-
-bool can_run_hopper(const Gpu& gpu) { return gpu.capability == 90 && has_hopper_kernel(); }
 
 Plan model_plan(const Gpu& gpu, const Problem& problem, bool with_hopper) {
   const Choice* best = nullptr;

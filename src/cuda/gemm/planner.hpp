@@ -7,13 +7,6 @@
 
 namespace slantile::cuda {
 
-/// Whether the Hopper kernel may be chosen unasked: SLANTILE_CUDA_HOPPER=1. It is off by default
-/// until it has given the general kernel's bits on real hardware.
-bool trusts_hopper();
-
-/// Whether the build has that kernel, and this GPU can run it.
-bool can_run_hopper(const Gpu& gpu);
-
 /// Every plan worth trying, the model's first. `with_hopper` allows that kernel where the GPU and
 /// the problem do.
 std::vector<Plan> candidate_plans(const Gpu& gpu, const Problem& problem, bool with_hopper);

@@ -1,17 +1,9 @@
 // The small kernels that run before and after the GEMM of a ragged batch. They upload its list of
 // entries, list the valid rows of its mask, and zero its padding.
-#include "cuda/gemm/tiles.hpp"
+#include "cuda/gemm/padding.hpp"
 
 namespace slantile::cuda {
 namespace {
-
-SLANTILE_DEVICE bool is_set(const ConstMatrix& mask, int64_t entry, int64_t row) {
-  const int size = static_cast<int>(size_of(mask.dtype));
-  const auto bits =
-      load_bytewise<uint64_t>(mask.data + (entry * mask.row_stride + row * mask.col_stride), size);
-  const bool is_float = mask.dtype <= DType::f64;
-  return (is_float ? bits << (65 - 8 * size) : bits) != 0;
-}
 
 struct UploadEntries {
   static constexpr int kMostThreads = kWarpLanes;
@@ -62,7 +54,6 @@ struct ListValidRows {
   }
 };
 
-/// `share` blocks work on each entry, and a warp on each row.
 struct ZeroInvalid {
   static constexpr int kMostThreads = 256;
   static constexpr int kResidentBlocks = 4;
@@ -70,37 +61,10 @@ struct ZeroInvalid {
 
   GemmBatch batch;
   ConstMatrix mask;
-  int64_t entries;
   int64_t share;
   int size;
 
-  SLANTILE_DEVICE void run() const {
-    const GemmBatch& p = batch;
-    for (int64_t piece = block_index(); piece < entries * share; piece += block_count()) {
-      const int64_t index = piece / share;
-      const Entry entry = p.grouped ? p.first : entry_at(p, index);
-      const int64_t rows = p.grouped ? rows_of_groups(p, p.origin + p.count)
-                                     : length_at(p.lengths, index, entry.rows);
-      const int64_t cols = length_at(p.n_lengths, index, entry.cols);
-      const bool is_masked = p.valid.rows != nullptr;
-      const int64_t start = is_masked || cols < entry.cols ? 0 : rows;
-      for (int64_t row = start + piece % share * kWarps + warp_index(); row < entry.rows;
-           row += share * kWarps) {
-        const int64_t kept = (is_masked ? is_set(mask, index, row) : row < rows) ? cols : 0;
-        const Output& out = entry.out;
-        zero(out.data + (row * out.row_stride + kept * out.col_stride), out.col_stride,
-             entry.cols - kept);
-      }
-    }
-  }
-
-  SLANTILE_DEVICE void zero(std::byte* to, int64_t step, int64_t count) const {
-    const int64_t chunks = step == size && is_aligned(16, to) ? count * size / 16 : 0;
-    for (int64_t i = lane_index(); i < chunks; i += kWarpLanes) store_global(to + 16 * i, Chunk{});
-    for (int64_t i = chunks * (16 / size) + lane_index(); i < count; i += kWarpLanes) {
-      store_bits(to + i * step, size, 0);
-    }
-  }
+  SLANTILE_DEVICE void run() const { zero_padding<kWarps>(batch, mask, share, size, warp_index()); }
 };
 
 struct Noise {
@@ -139,12 +103,10 @@ void list_valid_rows(const Device& device, const ConstMatrix& mask, const ValidR
 
 void zero_invalid(const Device& device, const GemmBatch& batch, const ConstMatrix& mask,
                   int64_t most_rows, DType out_type) {
-  const int64_t entries = batch.grouped ? 1 : batch.count;
   const int64_t blocks = device.gpu().resident_blocks(0, ZeroInvalid::kResidentBlocks);
-  const int64_t share =
-      smaller(ceil_div(blocks, entries), ceil_div(most_rows, ZeroInvalid::kWarps));
-  launch_pieces(device, entries * share, 0,
-                ZeroInvalid{batch, mask, entries, share, operand_size(out_type)});
+  const int64_t share = padding_share(batch, most_rows, blocks, ZeroInvalid::kWarps);
+  launch_pieces(device, outputs_of(batch) * share, 0,
+                ZeroInvalid{batch, mask, share, operand_size(out_type)});
 }
 
 void fill_with_noise(const Device& device, std::byte* data, int64_t bytes, DType dtype) {

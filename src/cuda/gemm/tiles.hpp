@@ -4,6 +4,8 @@
 // no table has to be built.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/gemm/epilogue.hpp"
 
 namespace slantile::cuda {
@@ -35,6 +37,73 @@ SLANTILE_DEVICE int64_t rows_of_groups(const GemmBatch& batch, int64_t groups) {
   return smaller(across_lanes(rows, [](int64_t x, int64_t y) { return x + y; }), most);
 }
 
+/// How far a walk over the entries has come. `Index` holds the number of any tile, and 32 times
+/// that of any row.
+template <class Index>
+struct TileCursor {
+  Index passed;  ///< the tiles before `entry`
+  Index entry;
+  Index row;  ///< where that entry's group starts
+};
+
+/// A tile's corner in its entry's output, and how much of the tile is valid.
+template <class Index>
+struct TilePlace {
+  Index row;
+  Index col;
+  int rows;
+  int cols;
+};
+
+/// Finds the tile with this number, and leaves the cursor at its entry. Past the last tile, the
+/// result has no rows. A whole warp calls it, with numbers that rise.
+template <int kRows, int kCols, class Index>
+SLANTILE_DEVICE TilePlace<Index> find_tile(const GemmBatch& p, Index number,
+                                           TileCursor<Index>& cursor) {
+  const auto all_rows = static_cast<Index>(p.first.rows);
+  Index rows = all_rows;
+  auto cols = static_cast<Index>(p.first.cols);
+  const auto down = [&] { return (rows + kRows - 1) / kRows; };
+  const auto across = [&] { return (cols + kCols - 1) / kCols; };
+  if (p.is_uniform()) {
+    cursor.entry = number / (down() * across());
+    cursor.passed = cursor.entry * down() * across();
+  }
+  SLANTILE_ROLLED
+  for (; !p.is_uniform() && cursor.entry < p.count; cursor.entry += kWarpLanes) {
+    const Index index = cursor.entry + lane_index();
+    rows = cols = 0;
+    if (index < p.count) {
+      const Entry entry = p.list != nullptr ? load_global<Entry>(p.list + index) : p.first;
+      rows =
+          static_cast<Index>(length_at(p.lengths, (p.grouped ? p.origin : 0) + index, entry.rows));
+      cols = static_cast<Index>(length_at(p.n_lengths, index, entry.cols));
+    }
+    Index row = 0;
+    if (p.grouped) {
+      const Index end = cursor.row + running_sum(rows);
+      row = std::min(end - rows, all_rows);
+      rows = std::min(end, all_rows) - row;
+    }
+    const Index tiles = down() * across();
+    const Index end = cursor.passed + running_sum(tiles);
+    const int owner = count_bits(ballot(end <= number));
+    if (owner < kWarpLanes) {
+      cursor = {shuffle(end - tiles, owner), cursor.entry + owner, shuffle(row, owner)};
+      rows = shuffle(rows, owner);
+      cols = shuffle(cols, owner);
+      break;
+    }
+    cursor.passed = shuffle(end, kWarpLanes - 1);
+    if (p.grouped) cursor.row = shuffle(row + rows, kWarpLanes - 1);
+  }
+  if (cursor.entry >= p.count) return {};
+  const auto at = BasicTileGrid<Index>{down(), across(), p.order, static_cast<Index>(p.group)}.at(
+      number - cursor.passed);
+  return {cursor.row + at.row * kRows, at.col * kCols, within(rows - at.row * kRows, kRows),
+          within(cols - at.col * kCols, kCols)};
+}
+
 /// Iterates over a block's tiles. It keeps its state and the current tile in shared memory at
 /// kRoom, since the accumulators need the registers.
 template <int kRows, int kCols, Shared kRoom>
@@ -57,32 +126,9 @@ class TileWalk {
   [[nodiscard]] SLANTILE_DEVICE static Tile tile() { return load_shared<Tile>(kRoom); }
 
  private:
-  struct Cursor {
-    int64_t passed;  ///< the tiles before `entry`
-    int64_t entry;
-    int64_t row;  ///< where that entry's group starts
-  };
+  using Cursor = TileCursor<int64_t>;
   static constexpr Shared kCursor = kRoom + sizeof(Tile);
   static_assert(sizeof(Tile) + sizeof(Cursor) <= TileShape::kScheduleBytes);
-
-  /// The valid part of an entry.
-  struct Part {
-    int64_t row = 0;
-    int64_t rows = 0;
-    int64_t cols = 0;
-
-    [[nodiscard]] SLANTILE_DEVICE int64_t tiles() const {
-      return ceil_div(rows, kRows) * ceil_div(cols, kCols);
-    }
-  };
-
-  [[nodiscard]] SLANTILE_DEVICE Part part_of(int64_t index) const {
-    const GemmBatch& p = batch_;
-    if (index >= p.count) return {};
-    const Entry entry = p.list != nullptr ? load_global<Entry>(p.list + index) : p.first;
-    return {0, length_at(p.lengths, p.grouped ? p.origin + index : index, entry.rows),
-            length_at(p.n_lengths, index, entry.cols)};
-  }
 
   SLANTILE_DEVICE void draw() const {
     const GemmBatch& p = batch_;
@@ -90,44 +136,16 @@ class TileWalk {
     sync_warp();
     int64_t number = block_index();
     if (p.counter != nullptr) number = shuffle(lane_index() == 0 ? draw_ticket(p.counter) : 0, 0);
-    if (p.is_uniform()) {
-      const int64_t tiles = Part{0, p.first.rows, p.first.cols}.tiles();
-      cursor.entry = number / tiles;
-      cursor.passed = cursor.entry * tiles;
-    }
-    SLANTILE_ROLLED
-    for (; cursor.entry < p.count; cursor.entry += kWarpLanes) {
-      Part part = part_of(cursor.entry + lane_index());
-      if (p.grouped) {
-        const int64_t end = cursor.row + running_sum(part.rows);
-        part.row = smaller(end - part.rows, p.first.rows);
-        part.rows = smaller(end, p.first.rows) - part.row;
-      }
-      const int64_t end = cursor.passed + running_sum(part.tiles());
-      const int64_t turn = number - (end - part.tiles());
-      const bool is_mine = turn >= 0 && turn < part.tiles();
-      if (is_mine) {
-        store_shared(kRoom, tile_of(cursor.entry + lane_index(), part, turn));
-        store_shared(kCursor, Cursor{number - turn, cursor.entry + lane_index(), part.row});
-      }
-      if (ballot(is_mine) != 0) return;
-      cursor.passed = shuffle(end, kWarpLanes - 1);
-      cursor.row = shuffle(part.row + part.rows, kWarpLanes - 1);
-    }
-    if (lane_index() == 0) store_shared(kRoom, Tile{});
+    const auto place = find_tile<kRows, kCols>(p, number, cursor);
+    if (lane_index() != 0) return;
+    store_shared(kRoom, place.rows > 0 ? tile_of(cursor.entry, place) : Tile{});
+    store_shared(kCursor, cursor);
   }
 
-  [[nodiscard]] SLANTILE_DEVICE Tile tile_of(int64_t index, const Part& part, int64_t turn) const {
+  [[nodiscard]] SLANTILE_DEVICE Tile tile_of(int64_t index, const TilePlace<int64_t>& place) const {
     const GemmBatch& p = batch_;
     const Entry entry = entry_at(p, index);
-    const TilePosition at =
-        TileGrid{ceil_div(part.rows, kRows), ceil_div(part.cols, kCols), p.order, p.group}.at(turn);
-    Target target{entry.out,
-                  part.row + at.row * kRows,
-                  at.col * kCols,
-                  nullptr,
-                  within(part.rows - at.row * kRows, kRows),
-                  within(part.cols - at.col * kCols, kCols)};
+    Target target{entry.out, place.row, place.col, nullptr, place.rows, place.cols};
     if (p.valid.rows != nullptr) {
       const auto first = load_global<int32_t>(p.valid.firsts + index);
       if (first < 0) target.row_list = p.valid.rows + (index * p.valid.pitch + target.row);

@@ -16,6 +16,34 @@ SLANTILE_DEVICE uint32_t peak_of(const Eight& values) {
   return peak;
 }
 
+/// Gives the codes of `int_code`, with one division for each scale. With a correctly rounded
+/// reciprocal, one correction by the exact remainder gives the correctly rounded quotient.
+class IntRounder {
+ public:
+  /// A tiny scale and its values are raised first, so that the remainder cannot underflow. Where
+  /// the scale is not positive, every value is clamped to zero.
+  SLANTILE_DEVICE IntRounder(float scale, int32_t qmax)
+      : lift_(scale < 0x1p-64F ? 0x1p64F : 1),
+        scale_(scale > 0 ? scale * lift_ : 1),
+        reciprocal_(1 / scale_),
+        lowest_(scale > 0 ? scale_ * static_cast<float>(-qmax - 1) : 0),
+        highest_(scale > 0 ? scale_ * static_cast<float>(qmax) : 0) {}
+
+  /// The code is in the low byte, as a two's complement number.
+  [[nodiscard]] SLANTILE_DEVICE uint32_t code(float value) const {
+    const float x = clamped(value * lift_, lowest_, highest_);
+    const float guess = x * reciprocal_;
+    return bits_of(fused(fused(-guess, scale_, x), reciprocal_, guess) + 0x1.8p23F);
+  }
+
+ private:
+  float lift_;
+  float scale_;
+  float reciprocal_;
+  float lowest_;
+  float highest_;
+};
+
 class CodeWriter {
  public:
   CodeWriter(const Quantized& out, const QuantizeOptions& options)
@@ -37,7 +65,7 @@ class CodeWriter {
                              const Values& values) const {
     const auto highest = [](uint32_t x, uint32_t y) { return higher(x, y); };
     const float scale = int_scale(across_block(peak, room, highest), clip_ratio_, qmax_);
-    const float reciprocal = 1 / scale;
+    const IntRounder rounder(scale, qmax_);
     std::byte* scales = out_.scales.data + row * out_.scales.row_stride;
     std::byte* codes = out_.codes.data + row * out_.codes.row_stride;
     if (needs_peak() && first == 0 && thread_index() == 0) store_bits(scales, 4, bits_of(scale));
@@ -49,7 +77,8 @@ class CodeWriter {
       const Eight eight = valid > 0 ? values(index) : Eight{};
       uint32_t each[8];
       if (needs_peak()) {
-        int_codes(each, eight, scale, reciprocal);
+        SLANTILE_UNROLLED
+        for (int i = 0; i < 8; ++i) each[i] = rounder.code(eight.at[i]);
       } else {
         const uint32_t exponent = mx_exponent(across_lanes<4>(peak_of(eight), highest), mx_offset_);
         SLANTILE_UNROLLED
@@ -68,27 +97,6 @@ class CodeWriter {
   }
 
  private:
-  /// Multiplies by the reciprocal instead of dividing. Within the range of codes the two differ by
-  /// at most 3e-5, so they can round apart only next to a tie or when a value is not finite. In
-  /// those cases the codes are computed again by division.
-  SLANTILE_DEVICE void int_codes(uint32_t (&codes)[8], const Eight& values, float scale,
-                                 float reciprocal) const {
-    constexpr float kRounder = 0x1.8p23F;
-    const auto top = static_cast<float>(qmax_);
-    bool is_sure = true;
-    SLANTILE_UNROLLED
-    for (int i = 0; i < 8; ++i) {
-      const float quotient = values.at[i] * reciprocal;
-      const float shifted = quotient + kRounder;
-      is_sure &= __builtin_fabsf(quotient - (shifted - kRounder)) < 0.4999F;
-      codes[i] = bits_of(clamped(shifted, kRounder - top - 1, kRounder + top));
-    }
-    if (is_sure) return;
-    SLANTILE_UNROLLED
-    for (int i = 0; i < 8; ++i)
-      codes[i] = static_cast<uint32_t>(int_code(values.at[i], scale, qmax_));
-  }
-
   /// Stores `count` of the kBits bytes that the low kBits bits of eight codes make.
   template <int kBits>
   SLANTILE_DEVICE void put(std::byte* row, int64_t byte, int count,

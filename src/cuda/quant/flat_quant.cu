@@ -271,21 +271,20 @@ struct FlatQuant : FlatLayout {
 
 }  // namespace
 
-void transform_and_quantize(const Device& device, const ConstMatrix& first_token,
-                            int64_t token_stride, const ConstMatrix& p1, const ConstMatrix& p2,
-                            const Quantized& out, const QuantizeOptions& options) {
-  FlatLayout layout{Staged(p2), Staged(p1), Staged(first_token)};
+void transform_and_quantize(const Device& device, const FlatTokens& x, const ConstMatrix& p1,
+                            const ConstMatrix& p2, const Quantized& out,
+                            const QuantizeOptions& options) {
+  FlatLayout layout{Staged(p2), Staged(p1), Staged(x.first)};
   layout.place(device.gpu().shared_per_block);
-  const int64_t strips = ceil_div(first_token.cols, kStrip);
+  const int64_t strips = ceil_div(x.first.cols, kStrip);
   const int threads = kWarpLanes * static_cast<int>(strips > kFewestWarps ? strips : kFewestWarps);
   const auto run = [&]<class Format>(Format /*format*/) {
     using Body = FlatQuant<Format>;
     const int64_t blocks = device.gpu().resident_blocks(layout.bytes, Body::kMostThreads / threads);
-    launch(
-        device, {smaller(out.rows(), blocks), threads, layout.bytes},
-        Body{layout, p2.data, p1.data, first_token.data, token_stride, out.rows(), {out, options}});
+    launch(device, {smaller(out.rows(), blocks), threads, layout.bytes},
+           Body{layout, p2.data, p1.data, x.first.data, x.stride, out.rows(), {out, options}});
   };
-  if (first_token.dtype == DType::f16) return run(F16{});
+  if (x.first.dtype == DType::f16) return run(F16{});
   run(Bf16{});
 }
 

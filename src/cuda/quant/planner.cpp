@@ -1,9 +1,10 @@
 #include "cuda/quant/planner.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/fail.hpp"
-#include "cuda/quant/quant.hpp"
+#include "cuda/hopper/kernels.hpp"
 
 namespace slantile::cuda {
 namespace {
@@ -25,7 +26,7 @@ Plan gemv_plan(int rows) {
           .threads = kQuantGemvThreads};
 }
 
-Plan tiled_plan(const Problem& p, TileOrder order, int64_t group) {
+Plan tiled_plan(const Problem& p) {
   const TileShape shape = quant_tile_shape(p.a_format);
   return {.kernel = Kernel::tiled,
           .tile_m = shape.rows,
@@ -33,9 +34,49 @@ Plan tiled_plan(const Problem& p, TileOrder order, int64_t group) {
           .block_m = shape.warp_rows,
           .block_n = shape.warp_cols,
           .block_k = kQuantStepDepth,
-          .order = order,
-          .group = group,
+          .order = TileOrder::panel,
+          .group = kDefaultGroup,
           .threads = shape.threads()};
+}
+
+Plan hopper_plan(const HopperTile& tile) {
+  return {.kernel = Kernel::hopper,
+          .tile_m = tile.rows,
+          .tile_n = tile.cols,
+          .block_m = tile.rows,
+          .block_n = tile.cols / tile.groups / 4,
+          .block_k = kQuantStepDepth,
+          .order = TileOrder::panel,
+          .group = kDefaultGroup,
+          .threads = tile.threads()};
+}
+
+bool suits_hopper(const Problem& p) {
+  return !has_group_scales(p.a_format) && can_tile(p) && p.k > 0 && p.k % kMxBlock == 0;
+}
+
+/// Estimates the time of the busiest multiprocessor.
+double cost_of(const Gpu& gpu, const Problem& p, const HopperTile& tile) {
+  const double tiles =
+      static_cast<double>(ceil_div(p.m, tile.rows)) * static_cast<double>(ceil_div(p.n, tile.cols));
+  return std::ceil(tiles / static_cast<double>(gpu.multiprocessors)) *
+         (tile.rows * tile.cols + 64 * (tile.rows + tile.cols));
+}
+
+/// Every kernel and tile that can run the problem.
+std::vector<Plan> kernels_for(const Problem& p, bool with_hopper) {
+  std::vector<Plan> plans{gemv_plan(kQuantGemvRows), gemv_plan(kTallQuantGemvRows)};
+  if (can_tile(p)) plans.push_back(tiled_plan(p));
+  if (!with_hopper || !suits_hopper(p)) return plans;
+  for (const HopperTile& tile : kHopperQuantTiles) plans.push_back(hopper_plan(tile));
+  return plans;
+}
+
+Plan ordered(Plan plan, TileOrder order, int64_t group) {
+  if (plan.kernel == Kernel::stream) return plan;
+  plan.order = order;
+  plan.group = group;
+  return plan;
 }
 
 std::string shape_of(const Plan& plan) {
@@ -52,9 +93,13 @@ void check_has_quant_kernel(QuantFormat x, QuantFormat w) {
              "; run it on the CPU");
 }
 
-Plan quant_model_plan(const Gpu& gpu, const Problem& problem) {
+Plan quant_model_plan(const Gpu& gpu, const Problem& problem, bool with_hopper) {
+  if (with_hopper && suits_hopper(problem)) {
+    const auto cost = [&](const HopperTile& tile) { return cost_of(gpu, problem, tile); };
+    return hopper_plan(std::ranges::min(kHopperQuantTiles, {}, cost));
+  }
   if (problem.m <= 2 * int64_t{kQuantGemvRows}) return gemv_plan(kQuantGemvRows);
-  const Plan tiled = tiled_plan(problem, TileOrder::panel, kDefaultGroup);
+  const Plan tiled = tiled_plan(problem);
   // The GEMV has eight times as many tiles, so it runs wherever these would leave the GPU part
   // idle.
   const int64_t down = smaller(ceil_div(problem.m, tiled.tile_m), gpu.multiprocessors);
@@ -63,39 +108,35 @@ Plan quant_model_plan(const Gpu& gpu, const Problem& problem) {
   return gemv_plan(kTallQuantGemvRows);
 }
 
-std::vector<Plan> quant_candidate_plans(const Gpu& gpu, const Problem& problem) {
-  std::vector<Plan> plans{quant_model_plan(gpu, problem)};
+std::vector<Plan> quant_candidate_plans(const Gpu& gpu, const Problem& problem, bool with_hopper) {
+  const Plan model = quant_model_plan(gpu, problem, with_hopper);
+  std::vector<Plan> plans{model};
   const auto add = [&](const Plan& plan) {
     if (std::find(plans.begin(), plans.end(), plan) == plans.end()) plans.push_back(plan);
   };
-  add(gemv_plan(kQuantGemvRows));
-  add(gemv_plan(kTallQuantGemvRows));
-  if (!can_tile(problem)) return plans;
-  const Plan tiled = tiled_plan(problem, TileOrder::panel, kDefaultGroup);
-  add(tiled);
-  // Orders differ only on a grid of several tiles each way.
-  if (problem.m <= tiled.tile_m || problem.n <= tiled.tile_n) return plans;
-  add(tiled_plan(problem, TileOrder::row, 8));
-  for (const TileOrder order : {TileOrder::panel, TileOrder::diagonal}) {
-    for (const int64_t group : {4, 8, 16}) add(tiled_plan(problem, order, group));
+  for (const Plan& plan : kernels_for(problem, with_hopper)) {
+    add(plan);
+    // Orders differ only on a grid of several tiles each way.
+    if (problem.m <= plan.tile_m || problem.n <= plan.tile_n) continue;
+    if (model.kernel == Kernel::hopper && plan != model) continue;
+    add(ordered(plan, TileOrder::row, 8));
+    for (const TileOrder order : {TileOrder::panel, TileOrder::diagonal}) {
+      for (const int64_t group : {4, 8, 16}) add(ordered(plan, order, group));
+    }
   }
   return plans;
 }
 
-Plan checked_quant_plan(const Problem& problem, const Plan& plan) {
-  const auto matches = [&](const Plan& known) {
-    return plan.kernel == known.kernel && plan.tile_m == known.tile_m &&
-           plan.tile_n == known.tile_n;
-  };
-  const Plan low = gemv_plan(kQuantGemvRows);
-  const Plan tall = gemv_plan(kTallQuantGemvRows);
-  if (matches(low)) return low;
-  if (matches(tall)) return tall;
-  const Plan tiled = tiled_plan(problem, plan.order, plan.group);
-  if (can_tile(problem) && matches(tiled)) return tiled;
+Plan checked_quant_plan(const Gpu& gpu, const Problem& problem, const Plan& plan) {
+  const std::vector<Plan> kernels = kernels_for(problem, can_run_hopper(gpu));
+  for (const Plan& known : kernels) {
+    if (plan.kernel == known.kernel && plan.tile_m == known.tile_m && plan.tile_n == known.tile_n)
+      return ordered(known, plan.order, plan.group);
+  }
+  std::string expected;
+  for (const Plan& known : kernels) expected += (expected.empty() ? "" : " or ") + shape_of(known);
   fail_value("plan is ", shape_of(plan), "; for quant_matmul with k = ", problem.k,
-             " on CUDA, expected ", shape_of(low), " or ", shape_of(tall),
-             can_tile(problem) ? " or " + shape_of(tiled) : "");
+             " on CUDA, expected ", expected);
 }
 
 }  // namespace slantile::cuda

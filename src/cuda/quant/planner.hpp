@@ -1,4 +1,4 @@
-// Chooses among the kernels of `quant_matmul` on a GPU. All fit every supported GPU.
+// Chooses among the kernels of `quant_matmul` on a GPU.
 #pragma once
 
 #include <vector>
@@ -10,12 +10,13 @@ namespace slantile::cuda {
 /// Throws unless quant_matmul.cu has kernels for this pair of formats.
 void check_has_quant_kernel(QuantFormat x, QuantFormat w);
 
-Plan quant_model_plan(const Gpu& gpu, const Problem& problem);
+/// `with_hopper` allows that kernel where the problem does.
+Plan quant_model_plan(const Gpu& gpu, const Problem& problem, bool with_hopper);
 
 /// Every plan worth measuring. The first is `quant_model_plan`.
-std::vector<Plan> quant_candidate_plans(const Gpu& gpu, const Problem& problem);
+std::vector<Plan> quant_candidate_plans(const Gpu& gpu, const Problem& problem, bool with_hopper);
 
 /// Returns `plan` with its reported fields filled in, and throws if it cannot run the problem.
-Plan checked_quant_plan(const Problem& problem, const Plan& plan);
+Plan checked_quant_plan(const Gpu& gpu, const Problem& problem, const Plan& plan);
 
 }  // namespace slantile::cuda

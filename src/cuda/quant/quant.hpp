@@ -18,10 +18,15 @@ void quantize_rows(const Device& device, const ConstMatrix& x, const Quantized& 
                    const QuantizeOptions& options);
 void dequantize_rows(const Device& device, const ConstQuantized& q, const Matrix& out);
 
-/// Launches FlatQuant on 16-bit tokens that lie `token_stride` apart, one for each row of `out`.
-void transform_and_quantize(const Device& device, const ConstMatrix& first_token,
-                            int64_t token_stride, const ConstMatrix& p1, const ConstMatrix& p2,
-                            const Quantized& out, const QuantizeOptions& options);
+/// 16-bit tokens that lie `stride` bytes apart, one for each row of the output.
+struct FlatTokens {
+  ConstMatrix first;
+  int64_t stride;
+};
+
+void transform_and_quantize(const Device& device, const FlatTokens& x, const ConstMatrix& p1,
+                            const ConstMatrix& p2, const Quantized& out,
+                            const QuantizeOptions& options);
 
 /// Codes or scales, whose rows come in strips of 16.
 struct CodeArray {

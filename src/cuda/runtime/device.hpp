@@ -35,7 +35,13 @@ struct Grid {
   int64_t blocks;
   int threads;
   int64_t shared_bytes = 0;
+  // These two need compute capability 9.0.
+  int cluster = 1;            ///< blocks
+  bool starts_early = false;  ///< whether it may start while the stream's last kernel still runs
 };
+
+/// Finds a function of the driver, which the library does not link.
+void* driver_function(const char* name);
 
 /// One stream of one GPU, for the length of one call.
 class Device {

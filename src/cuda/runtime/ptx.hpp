@@ -1,4 +1,4 @@
-// The instructions that kernels use. Apart from the Hopper kernel they use nothing else of CUDA, so
+// The instructions that kernels use. Outside cuda/hopper they use nothing else of CUDA, so
 // that the tests can run their source on the host, where the CUDA emulator replaces this file.
 //
 // A kernel is a struct: its fields are the arguments, `run` is the body of a thread, and

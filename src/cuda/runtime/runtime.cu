@@ -66,19 +66,11 @@ const Gpu& gpu_at(int device) {
 /// Whether the process uses the device. The runtime cannot say, so this asks the driver.
 bool has_context(int device) {
   using GetState = int (*)(int device, unsigned* flags, int* is_active);
-  static const auto get_state = [] {
-    const char* name = "cuDevicePrimaryCtxGetState";
-    void* function = nullptr;
-#if CUDART_VERSION >= 12050
-    SLANTILE_CHECKED(cudaGetDriverEntryPointByVersion, name, &function, 12000, cudaEnableDefault);
-#else
-    SLANTILE_CHECKED(cudaGetDriverEntryPoint, name, &function, cudaEnableDefault);
-#endif
-    return reinterpret_cast<GetState>(function);
-  }();
+  static const auto get_state =
+      reinterpret_cast<GetState>(driver_function("cuDevicePrimaryCtxGetState"));
   unsigned flags = 0;
   int is_active = 0;
-  return get_state == nullptr || get_state(device, &flags, &is_active) != 0 || is_active != 0;
+  return get_state(device, &flags, &is_active) != 0 || is_active != 0;
 }
 
 /// Returns the library's own memory pool, or null on a GPU without pools. The device's default pool
@@ -135,6 +127,18 @@ Aside aside_of(int device) {
 
 }  // namespace
 
+void* driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  SLANTILE_CHECKED(cudaGetDriverEntryPointByVersion, name, &function, 12000, cudaEnableDefault);
+#else
+  SLANTILE_CHECKED(cudaGetDriverEntryPoint, name, &function, cudaEnableDefault);
+#endif
+  if (function == nullptr)
+    throw Error(Error::Kind::device, concat("CUDA: the driver lacks ", name));
+  return function;
+}
+
 void Device::use(const Stream& stream, FunctionRef<void(Device&)> body) {
   int previous = 0;
   SLANTILE_CHECKED(cudaGetDevice, &previous);
@@ -184,9 +188,26 @@ void Device::launch(const void* entry, const Grid& grid, const void* argument,
                     size_t /*size*/) const {
   prepare(entry, stream_.device, gpu_);
   void* arguments[] = {const_cast<void*>(argument)};
-  SLANTILE_CHECKED(cudaLaunchKernel, entry, dim3(static_cast<unsigned>(grid.blocks)),
-                   dim3(static_cast<unsigned>(grid.threads)), arguments,
-                   static_cast<size_t>(grid.shared_bytes), handle_of(stream_));
+  cudaLaunchAttribute attributes[2]{};
+  cudaLaunchConfig_t config{dim3(static_cast<unsigned>(grid.blocks)),
+                            dim3(static_cast<unsigned>(grid.threads)),
+                            static_cast<size_t>(grid.shared_bytes),
+                            handle_of(stream_),
+                            attributes,
+                            0};
+  const auto set = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].val;
+  };
+  if (grid.cluster > 1) {
+    set(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster), 1,
+                                                           1};
+  }
+  if (grid.starts_early) {
+    set(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
+        1;
+  }
+  SLANTILE_CHECKED(cudaLaunchKernelExC, &config, entry, arguments);
 }
 
 bool Device::is_capturing() const {

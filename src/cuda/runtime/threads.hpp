@@ -31,10 +31,11 @@ SLANTILE_DEVICE int within(T value, int most) {
 }
 
 /// The inclusive prefix sum over the lanes of a warp.
-SLANTILE_DEVICE int64_t running_sum(int64_t value) {
+template <class T>
+SLANTILE_DEVICE T running_sum(T value) {
   SLANTILE_UNROLLED
   for (int distance = 1; distance < kWarpLanes; distance *= 2) {
-    const int64_t earlier = shuffle(value, (lane_index() - distance) & 31);
+    const T earlier = shuffle(value, (lane_index() - distance) & 31);
     if (lane_index() >= distance) value += earlier;
   }
   return value;

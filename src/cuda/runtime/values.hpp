@@ -151,7 +151,10 @@ SLANTILE_DEVICE int64_t length_at(const ConstVector& lengths, int64_t index, int
   if (lengths.data == nullptr) return most;
   const DType dtype = lengths.dtype;
   const int size = static_cast<int>(size_of(dtype));
-  const auto bits = load_bytewise<uint64_t>(lengths.data + index * lengths.stride, size);
+  const std::byte* from = lengths.data + index * lengths.stride;
+  const uint64_t bits = size < 4 || !is_aligned(size, from) ? load_bytewise<uint64_t>(from, size)
+                        : size == 4                         ? load_global<uint32_t>(from)
+                                                            : load_global<uint64_t>(from);
   const bool is_signed =
       dtype == DType::i8 || dtype == DType::i16 || dtype == DType::i32 || dtype == DType::i64;
   if (is_signed && bits >> (8 * size - 1) != 0) return 0;

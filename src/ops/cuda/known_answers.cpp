@@ -6,7 +6,8 @@
 #include <array>
 
 #include "cuda/gemm/planner.hpp"
-#include "cuda/quant/quant.hpp"
+#include "cuda/hopper/kernels.hpp"
+#include "cuda/quant/planner.hpp"
 #include "format/codes.hpp"
 #include "ops/cuda/test_rig.hpp"
 
@@ -68,11 +69,12 @@ void check_tile(Rig& rig, const Plan& plan, DType dtype, int variant) {
   rig.expect(out, [&](int64_t i, int64_t j) { return 2 * product(i, j) + a_at(0, j); });
 }
 
-/// More entries than the GPU holds blocks: as they are, or masked and then grouped.
-void check_batch(Rig& rig, const Plan& plan, bool is_ragged) {
+/// More entries than the GPU holds blocks, masked and then grouped. The Hopper kernel takes
+/// lengths, but no mask.
+void check_batch(Rig& rig, const Plan& plan) {
   constexpr int64_t kRows = 3;
   const int64_t count = 2 * rig.gpu.multiprocessors + 9;
-  rig.begin(is_ragged ? "a masked or grouped batch" : "a batch");
+  rig.begin("a masked or grouped batch");
   const Matrix a = rig.put(DType::bf16, count * kRows, 8, kA);
   const Matrix out = rig.put(DType::f32, count * kRows, 8);
   const Matrix b = rig.put(DType::bf16, count * 8, 8,
@@ -82,16 +84,18 @@ void check_batch(Rig& rig, const Plan& plan, bool is_ragged) {
   const Batch each_out(out.block(0, 0, kRows, 8), {{count, kRows * out.row_stride}});
   const Product product(8);
   const auto whole = [&](int64_t i, int64_t j) { return product(i, i / kRows + j); };
-  if (!is_ragged) {
-    matmul(rig.stream, each_a, each_b, each_out, {.plan = plan});
-    return rig.expect(out, whole);
-  }
-  const auto is_set = [](int64_t entry, int64_t row) {
-    return static_cast<float>(entry >> row & 1);
+  const bool by_lengths = plan.kernel == Kernel::hopper;
+  const auto length = [](int64_t /*row*/, int64_t entry) { return static_cast<float>(entry % 4); };
+  const auto is_set = [&](int64_t entry, int64_t row) {
+    return static_cast<float>(by_lengths ? int{row < entry % 4} : entry >> row & 1);
   };
-  masked_bmm(
-      rig.stream, each_a, each_b, each_out,
-      {.mask = rig.put(DType::u8, count, kRows, is_set), .zero_invalid = true, .plan = plan});
+  MaskedOptions options{.zero_invalid = true, .plan = plan};
+  if (by_lengths) {
+    options.lengths = first_row(rig.put(DType::u8, 1, count, length));
+  } else {
+    options.mask = rig.put(DType::u8, count, kRows, is_set);
+  }
+  masked_bmm(rig.stream, each_a, each_b, each_out, options);
   rig.expect(out, [&](int64_t i, int64_t j) {
     return is_set(i / kRows, i % kRows) != 0 ? whole(i, j) : 0;
   });
@@ -117,16 +121,8 @@ void check_matmul(Rig& rig) {
       check_tile(rig, plan, dtype, variant++);
     }
   }
-  check_batch(rig, model_plan(rig.gpu, {1, 1, 1}, false), true);
+  check_batch(rig, model_plan(rig.gpu, {1, 1, 1}, false));
   check_copy_and_add(rig);
-}
-
-void check_hopper(Rig& rig) {
-  const Plan plan{.kernel = Kernel::hopper, .tile_m = kHopperTile, .tile_n = kHopperTile};
-  for (const DType dtype : {DType::bf16, DType::f16}) {
-    for (const int variant : {0, 1}) check_tile(rig, plan, dtype, variant);
-  }
-  check_batch(rig, plan, false);
 }
 
 void check_dot(Rig& rig) {
@@ -189,27 +185,23 @@ void expect_codes(Rig& rig, QuantFormat format, int64_t rows, int64_t cols, Valu
 }
 
 /// Two tokens of more than one band of rows. The factors are kA and kB, cut square.
-void check_flat_quant(Rig& rig, DType dtype, QuantFormat format) {
+void check_flat_quant(Rig& rig, DType dtype, QuantFormat format, int64_t m, int64_t n) {
   constexpr int64_t kTokens = 2;
-  constexpr int64_t kM = 35;
-  constexpr int64_t kN = 19;
   rig.begin(name_of(dtype), " flat_quant to ", name_of(format));
   // No sum of the inner product passes 256, so rounding it changes nothing.
-  const auto x_at = [](int64_t row, int64_t k) { return k % 5 == 4 ? 0 : a_at(row, k); };
-  const Product inner(kN, x_at);
+  const auto x_at = [](int64_t row, int64_t k) { return k % 5 == 4 || k >= 20 ? 0 : a_at(row, k); };
+  const Product inner(n, x_at);
   std::vector<Product> tokens;
   for (int64_t token = 0; token < kTokens; ++token) {
-    tokens.emplace_back(kM, kA, [&](int64_t k, int64_t j) { return inner(token * kM + k, j); });
+    tokens.emplace_back(m, kA, [&](int64_t k, int64_t j) { return inner(token * m + k, j); });
   }
-  const Matrix x = rig.put(dtype, kTokens * kM, kN, x_at);
+  const Matrix x = rig.put(dtype, kTokens * m, n, x_at);
   expect_codes(
-      rig, format, kTokens, kM * kN,
-      [&](int64_t token, int64_t at) {
-        return tokens[static_cast<size_t>(token)](at / kN, at % kN);
-      },
+      rig, format, kTokens, m * n,
+      [&](int64_t token, int64_t at) { return tokens[static_cast<size_t>(token)](at / n, at % n); },
       [&](const Quantized& out) {
-        flat_quant(rig.stream, {x.block(0, 0, kM, kN), {{kTokens, kM * x.row_stride}}},
-                   rig.put(dtype, kM, kM, kA), rig.put(dtype, kN, kN, kB), out);
+        flat_quant(rig.stream, {x.block(0, 0, m, n), {{kTokens, m * x.row_stride}}},
+                   rig.put(dtype, m, m, kA), rig.put(dtype, n, n, kB), out);
       });
 }
 
@@ -221,8 +213,8 @@ void check_quantize(Rig& rig) {
       quantize(rig.stream, rig.put(DType::bf16, 3, 301, values), out);
     });
   }
-  check_flat_quant(rig, DType::bf16, QuantFormat::int4);
-  check_flat_quant(rig, DType::f16, QuantFormat::mxfp4);
+  check_flat_quant(rig, DType::bf16, QuantFormat::int4, 35, 19);
+  check_flat_quant(rig, DType::f16, QuantFormat::mxfp4, 35, 19);
 }
 
 /// Rows of `values` in a format, each scaled by 1 or 2 as a whole or block by block.
@@ -266,36 +258,59 @@ struct QuantOperand {
   }
 };
 
-/// Every warp of the largest tile has work. One depth is read in chunks, the other byte by byte.
-void check_quant_matmul(Rig& rig) {
+/// Every warp of the general kernels' largest tile has work.
+void check_quant_kernels(Rig& rig, FormatPair formats, int64_t k, bool of_hopper) {
   constexpr int64_t kM = 67;
-  constexpr int64_t kN = 101;
-  const auto w_at = [](int64_t row, int64_t k) { return b_at(k, row); };
+  const int64_t n = of_hopper ? 136 : 101;
+  const auto w_at = [](int64_t row, int64_t at) { return b_at(at, row); };
+  const QuantOperand x{formats.x, kRowPeriod, kA};
+  const QuantOperand w{formats.w, kColPeriod, w_at};
+  const Problem problem{.m = 1,
+                        .k = k,
+                        .n = 1,
+                        .op = Operator::quant_matmul,
+                        .a_format = x.format,
+                        .b_format = w.format};
+  rig.begin("quant_matmul of ", name_of(x.format), " x ", name_of(w.format), " with k = ", k);
+  const Product product(
+      k, [&](int64_t i, int64_t at) { return x.at(i, at); },
+      [&](int64_t at, int64_t j) { return w.at(j, at); });
+  PackedQuantizedView packed;
+  const Quantized tokens = x.put(rig, kM, k);
+  const Quantized plain = w.put(rig, n, k, &packed);
+  for (const Plan& plan : quant_candidate_plans(rig.gpu, problem, of_hopper)) {
+    if ((plan.kernel == Kernel::hopper) != of_hopper) continue;
+    const std::array outs{rig.put(DType::f32, kM, n), rig.put(DType::bf16, kM, n)};
+    quant_matmul(rig.stream, tokens, plain, outs[0], {.plan = plan});
+    quant_matmul(rig.stream, tokens, packed, outs[1], {.plan = plan});
+    for (const Matrix& out : outs) rig.expect(out, product);
+  }
+}
+
+/// One depth is read in chunks, the other byte by byte.
+void check_quant_matmul(Rig& rig) {
   for (const FormatPair formats : kQuantKernelFormats) {
-    const QuantOperand x{formats.x, kRowPeriod, kA};
-    const QuantOperand w{formats.w, kColPeriod, w_at};
-    const Problem problem{.m = 1,
-                          .k = 1,
-                          .n = 1,
-                          .op = Operator::quant_matmul,
-                          .a_format = x.format,
-                          .b_format = w.format};
-    for (const int64_t k : {672, 45}) {
-      rig.begin("quant_matmul of ", name_of(x.format), " x ", name_of(w.format), " with k = ", k);
-      const Product product(
-          k, [&](int64_t i, int64_t at) { return x.at(i, at); },
-          [&](int64_t at, int64_t j) { return w.at(j, at); });
-      PackedQuantizedView packed;
-      const Quantized tokens = x.put(rig, kM, k);
-      const Quantized plain = w.put(rig, kN, k, &packed);
-      for (const Plan& plan : candidates(rig.stream, problem)) {
-        const std::array outs{rig.put(DType::f32, kM, kN), rig.put(DType::f32, kM, kN)};
-        quant_matmul(rig.stream, tokens, plain, outs[0], {.plan = plan});
-        quant_matmul(rig.stream, tokens, packed, outs[1], {.plan = plan});
-        for (const Matrix& out : outs) rig.expect(out, product);
-      }
+    for (const int64_t k : {672, 45}) check_quant_kernels(rig, formats, k, false);
+  }
+}
+
+void check_hopper(Rig& rig) {
+  int variant = 0;
+  Plan plan{.kernel = Kernel::hopper};
+  for (const HopperTile& tile : kHopperTiles) {
+    plan.tile_m = tile.rows;
+    plan.tile_n = tile.cols;
+    // Only a row-major `a` suits, and the variants with bit 1 set have another.
+    for (const DType dtype : {DType::bf16, DType::f16}) {
+      check_tile(rig, plan, dtype, variant / 2 * 4 + (variant + variant / 2) % 2);
+      ++variant;
     }
   }
+  check_batch(rig, plan);
+  for (const QuantFormat x : {QuantFormat::int4, QuantFormat::int8})
+    check_quant_kernels(rig, {x, QuantFormat::int4}, 672, true);
+  check_flat_quant(rig, DType::bf16, QuantFormat::int4, 35, 24);
+  check_flat_quant(rig, DType::f16, QuantFormat::int8, 67, 72);
 }
 
 }  // namespace

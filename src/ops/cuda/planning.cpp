@@ -3,6 +3,7 @@
 #include "base/fail.hpp"
 #include "cuda/gemm/driver.hpp"
 #include "cuda/gemm/planner.hpp"
+#include "cuda/hopper/kernels.hpp"
 #include "cuda/quant/planner.hpp"
 #include "ops/checks/problem.hpp"
 #include "ops/cuda/self_test.hpp"
@@ -14,6 +15,11 @@ namespace slantile::cuda {
 namespace {
 
 bool is_quantized(const Problem& problem) { return problem.op == Operator::quant_matmul; }
+
+Plan modelled(const Gpu& gpu, const Problem& problem, bool with_hopper) {
+  return is_quantized(problem) ? quant_model_plan(gpu, problem, with_hopper)
+                               : model_plan(gpu, problem, with_hopper);
+}
 
 std::byte* noise(Device& device, int64_t bytes, DType dtype) {
   bytes = round_up(bytes, size_of(dtype));
@@ -36,11 +42,6 @@ Plan fastest_launch(const Device& device, const std::vector<Plan>& plans,
     if (on_trial) on_trial(trial);
   };
   return tuning::fastest_plan(plans, run, report);
-}
-
-/// Whether the planner and the tuner may choose the Hopper kernel.
-bool offers_hopper(const Device& device) {
-  return trusts_hopper() && can_run_hopper(device.gpu()) && !fault_of(device, Family::hopper);
 }
 
 /// A masked or grouped problem is timed as a dense batch.
@@ -76,8 +77,9 @@ Plan measure_quant_matmul(Device& device, const Problem& p, const tuning::OnTria
                                    bytes(packed_code_bytes(p.b_format, p.n, p.k)),
                                    bytes(packed_scale_bytes(p.b_format, p.n, p.k))};
   const auto plain = ConstQuantized::contiguous(packed.codes, packed.scales, p.b_format, p.n, p.k);
-  const Matrix out =
-      Matrix::row_major(device.allocate(p.m * p.n * size_of(DType::bf16)), DType::bf16, p.m, p.n);
+  // The Hopper kernel stores 16-bit results only in whole chunks.
+  const DType type = p.n % 8 == 0 ? DType::bf16 : DType::f32;
+  const Matrix out = Matrix::row_major(device.allocate(p.m * p.n * size_of(type)), type, p.m, p.n);
   const auto launch = [&](const Plan& plan) {
     if (p.b_layout == Layout::nz) {
       cuda::quant_matmul(device.stream(), x, packed, out, {.plan = plan});
@@ -85,7 +87,9 @@ Plan measure_quant_matmul(Device& device, const Problem& p, const tuning::OnTria
       cuda::quant_matmul(device.stream(), x, plain, out, {.plan = plan});
     }
   };
-  return fastest_launch(device, quant_candidate_plans(device.gpu(), p), launch, on_trial);
+  const bool with_hopper = offers_hopper(device) && !out.empty();
+  return fastest_launch(device, quant_candidate_plans(device.gpu(), p, with_hopper), launch,
+                        on_trial);
 }
 
 /// One GPU and one of its streams, as the tuner sees them.
@@ -102,17 +106,16 @@ class CudaBackend final : public tuning::Backend {
   }
 
   [[nodiscard]] Plan model_plan(const Problem& problem) const override {
-    return is_quantized(problem) ? quant_model_plan(gpu(), problem)
-                                 : cuda::model_plan(gpu(), problem, with_hopper_);
+    return modelled(gpu(), problem, with_hopper_);
   }
 
   [[nodiscard]] std::vector<Plan> candidates(const Problem& problem) const override {
-    return is_quantized(problem) ? quant_candidate_plans(gpu(), problem)
+    return is_quantized(problem) ? quant_candidate_plans(gpu(), problem, with_hopper_)
                                  : candidate_plans(gpu(), problem, with_hopper_);
   }
 
   [[nodiscard]] Plan checked(const Problem& problem, const Plan& plan) const override {
-    return is_quantized(problem) ? checked_quant_plan(problem, plan)
+    return is_quantized(problem) ? checked_quant_plan(gpu(), problem, plan)
                                  : checked_plan(gpu(), problem.dtype, plan);
   }
 
@@ -169,7 +172,7 @@ Plan plan_for(const Device& device, const Problem& problem, bool suits_hopper,
   const Plan plan = tuning::plan_for_call(CudaBackend(device), problem, requested);
   if (requested && plan.kernel == Kernel::hopper) require_right(device, Family::hopper);
   const bool can_run = requested || suits_hopper || plan.kernel != Kernel::hopper;
-  return can_run ? plan : model_plan(device.gpu(), problem, false);
+  return can_run ? plan : modelled(device.gpu(), problem, false);
 }
 
 Plan plan(const Stream& stream, const Problem& problem) {

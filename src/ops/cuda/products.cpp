@@ -17,8 +17,7 @@ void multiply(const Stream& stream, Operator op, const GemmCall& call, int64_t r
   problem.n = call.b.first().cols;
   problem.batch = call.count;
   use_checked(stream, Family::matmul, [&](Device& device) {
-    const bool by_hopper = op == Operator::matmul && suits_hopper(call);
-    run_gemm(device, call, plan_for(device, problem, by_hopper, requested));
+    run_gemm(device, call, plan_for(device, problem, suits_hopper(call), requested));
   });
 }
 

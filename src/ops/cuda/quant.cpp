@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.hpp"
-#include "cuda/gemm/batch.hpp"
+#include "cuda/hopper/kernels.hpp"
 #include "cuda/quant/planner.hpp"
 #include "ops/checks/quant.hpp"
 #include "ops/cuda/planning.hpp"
@@ -94,9 +94,19 @@ void multiply(const Stream& stream, const ConstQuantized& x, const Weights& w, c
                                              std::is_same_v<Weights, PackedQuantizedView>);
   reporting_bad_alloc([&] {
     use_checked(stream, Family::quant_matmul, [&](Device& device) {
-      launch_quant_matmul(device, plan_for(device, problem, false, options.plan),
-                          {x.format, w.format}, quant_rows_of(x), quant_rows_of(w), out,
-                          options.bias.value_or(ConstVector{}));
+      const FormatPair formats{x.format, w.format};
+      const QuantRows of_x = quant_rows_of(x);
+      const QuantRows of_w = quant_rows_of(w);
+      const ConstVector bias = options.bias.value_or(ConstVector{});
+      const bool suits = suits_hopper(formats, of_x, of_w, out);
+      const Plan plan = plan_for(device, problem, suits, options.plan);
+      if (plan.kernel != Kernel::hopper)
+        return launch_quant_matmul(device, plan, formats, of_x, of_w, out, bias);
+      if (!suits) {
+        fail_value("plan.kernel is hopper; it takes contiguous rows of codes and results, which ",
+                   "but for float32 results start at multiples of 16 bytes and fill them");
+      }
+      launch_hopper_quant_matmul(device, plan, x.format, of_x, of_w, out, bias);
     });
   });
 }
@@ -138,10 +148,13 @@ void flat_quant(const Stream& stream, const ConstBatch& x, const ConstMatrix& p1
     if (p1.dtype == DType::f32) in_f32.emplace(device, p1, p2, problem);
     for (int64_t first = 0; first < problem.tokens; first += run.size) {
       const Quantized rows = rows_of(out, first, run.size);
+      const FlatTokens tokens{x[first], run.stride};
       if (in_f32) {
-        in_f32->run(x[first], run.stride, rows, scaling);
+        in_f32->run(tokens.first, tokens.stride, rows, scaling);
+      } else if (suits_hopper(tokens, p2, rows) && offers_hopper(device)) {
+        launch_hopper_flat_quant(device, tokens, p1, p2, rows, options.clip_ratio);
       } else {
-        transform_and_quantize(device, x[first], run.stride, p1, p2, rows, scaling);
+        transform_and_quantize(device, tokens, p1, p2, rows, scaling);
       }
     }
   });

@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "base/fail.hpp"
-#include "cuda/gemm/planner.hpp"
+#include "cuda/hopper/kernels.hpp"
 #include "ops/cuda/known_answers.hpp"
 
 namespace slantile::cuda {
@@ -35,6 +35,10 @@ std::optional<std::string> fault_of(const Device& device, Family family) {
   const std::lock_guard lock(mutex);
   if (const auto found = faults.find(family); found != faults.end()) return found->second;
   return faults.emplace(family, first_wrong_answer(device, family)).first->second;
+}
+
+bool offers_hopper(const Device& device) {
+  return can_run_hopper(device.gpu()) && !fault_of(device, Family::hopper);
 }
 
 void require_right(const Device& device, Family family) {

@@ -15,6 +15,9 @@ enum class Family : uint8_t { matmul, dot, quantize, quant_matmul, hopper };
 /// Returns the family's first wrong answer, if any. Only the first call for a device computes them.
 std::optional<std::string> fault_of(const Device& device, Family family);
 
+/// Whether the Hopper kernels may be chosen unasked.
+bool offers_hopper(const Device& device);
+
 /// Throws if the family has a fault.
 void require_right(const Device& device, Family family);
 

@@ -7,7 +7,7 @@ import torch
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU, and is too much for a sanitizer")
-    config.addinivalue_line("markers", "hopper: runs the Hopper kernel")
+    config.addinivalue_line("markers", "hopper: runs the Hopper kernels")
     if not emulator.CORE and not torch.cuda.is_available():
         raise pytest.UsageError("there is no GPU; `make test-cuda` emulates one for these tests")
 

@@ -24,7 +24,7 @@ def _without_graphs(monkeypatch):
 @pytest.mark.parametrize(
     ("build", "arguments"),
     [
-        (cuda.matmul, (3, 32, 8, "col", False)),
+        (cuda.matmul, (3, 32, 8, "col", True)),
         (cuda.ragged, (3, 16, 32, 8, True)),
         (cuda.ragged, (3, 16, 32, 8, False)),
         (cuda.flat_quant, (2, 8, 8)),

@@ -21,7 +21,7 @@ POST_TO_GLOO, NCCL_STREAM = distributed.batch_isend_irecv, ThreadPoolExecutor(1)
 
 
 def check_operators(rank, size):
-    for m, n in ((0, 8), (1, 9), (37, 16)):
+    for m, n in ((0, 8), (1, 9), (37, 16), *([(3000, 2048)] if DEVICE == "cuda" else [])):
         torch.manual_seed(m)
         shards = [normal(0 if r == 1 and m == 1 else m + r, 24) for r in range(size)]
         a, b, bias = normal(size, m, 24), normal(size, 24, n), normal(n)

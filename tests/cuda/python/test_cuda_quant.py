@@ -46,6 +46,16 @@ def test_quantize_and_dequantize(format, dtype, shape):
     assert_same(st.dequantize(q), st.dequantize(expected))
 
 
+@pytest.mark.parametrize(("format", "qmax"), [("int4", 7), ("int8", 127)])
+@pytest.mark.parametrize("rows", [12, pytest.param(20000, marks=ON_GPU)])
+def test_values_beside_a_tie_round_as_a_division_does(format, qmax, rows):
+    sizes = 2 ** torch.linspace(-146, 118, rows, dtype=torch.float64)
+    peaks = (qmax * sizes * (1 + torch.rand(rows))).float()[:, None]
+    ties = (torch.arange(-qmax, qmax) + 0.5) * (peaks / qmax)
+    x = torch.cat((peaks, ties, ties.nextafter(peaks), ties.nextafter(-peaks)), 1).to(DEVICE)
+    assert_same_codes(st.quantize(x, format), st.quantize(on_cpu(x), format))
+
+
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     ("tokens", "m", "n"),

@@ -16,7 +16,7 @@ def runner(monkeypatch):
 
 
 def test_each_stage_fits_ten_minutes_with_its_build(runner):
-    before = sum(step.seconds for step in runner.preparation(""))
+    before = sum(step.seconds for step in runner.preparation())
     assert list(runner.stages())[:2] == ["conformance", "benchmark"]
     for turns in runner.stages().values():
         assert before + sum(max(step.seconds for step in turn) for turn in turns) < 590
@@ -29,7 +29,7 @@ def test_the_benchmark_stage_has_every_row(runner):
 
 
 @pytest.mark.parametrize("families", ["matmul", "matmul hopper"])
-def test_only_the_chosen_stage_runs_as_far_as_the_build_allows(
+def test_only_the_chosen_stage_runs_as_far_as_the_gpu_allows(
     runner, families, monkeypatch, tmp_path
 ):
     ran = []
@@ -40,5 +40,5 @@ def test_only_the_chosen_stage_runs_as_far_as_the_build_allows(
 
     monkeypatch.setattr(runner.Step, "_wait", pretend)
     assert runner.main(["hopper", "--report", str(tmp_path / "report")]) == 0
-    assert len(ran) == (7 if "hopper" in families else 4)
+    assert len(ran) == (5 if "hopper" in families else 4)
     assert ("skipped" in (tmp_path / "report").read_text()) == ("hopper" not in families)

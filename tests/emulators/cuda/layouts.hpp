@@ -1,5 +1,4 @@
-// Which lane holds which element, as the emulator assumes it. layouts_check.cu compares each of
-// these with CuTe's description of the same instruction.
+// Which lane holds which element, as the emulator assumes it.
 #pragma once
 
 namespace slantile::emulator {

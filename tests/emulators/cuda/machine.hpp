@@ -31,7 +31,7 @@ enum class Fault : uint8_t {
   mma_drops_a_product,
   shuffle_stays_in_lane,
   bf16_denormals_flush,
-  idle_hopper,  ///< there is a Hopper kernel, which writes nothing
+  idle_hopper,  ///< there are Hopper kernels, which write nothing
 };
 inline Fault planted = Fault::none;
 

@@ -1,4 +1,4 @@
-// The host's stand-in for src/cuda/runtime/runtime.cu, and for the Hopper kernel.
+// The host's stand-in for src/cuda/runtime/runtime.cu, and for the Hopper kernels.
 #include "emulators/cuda/runtime.hpp"
 
 #include <algorithm>
@@ -7,7 +7,7 @@
 #include <cstring>
 
 #include "base/fail.hpp"
-#include "cuda/gemm/batch.hpp"
+#include "cuda/hopper/kernels.hpp"
 #include "emulators/cuda/machine.hpp"
 
 slantile::emulator::Counts& slantile::emulator::counts() {
@@ -97,9 +97,27 @@ void Device::aside(FunctionRef<void(const Device&, std::byte*)> body) const {
   emulator::counts() = before;
 }
 
-bool has_hopper_kernel() { return emulator::planted == emulator::Fault::idle_hopper; }
+bool can_run_hopper(const Gpu& /*gpu*/) {
+  return emulator::planted == emulator::Fault::idle_hopper;
+}
 
-void launch_hopper_gemm(const Device& /*device*/, DType /*dtype*/, const GemmBatch& /*batch*/,
-                        const Epilogue& /*epilogue*/) {}
+bool suits_hopper(FormatPair /*formats*/, const QuantRows& /*x*/, const QuantRows& /*w*/,
+                  const Matrix& /*out*/) {
+  return true;
+}
+bool suits_hopper(const FlatTokens& /*x*/, const ConstMatrix& /*p2*/, const Quantized& /*out*/) {
+  return true;
+}
+
+void launch_hopper_gemm(const Device& /*device*/, const Plan& /*plan*/, int64_t /*tiles*/,
+                        DType /*dtype*/, const GemmBatch& /*batch*/, const Epilogue& /*epilogue*/,
+                        bool /*zeros_padding*/) {}
+void launch_hopper_quant_matmul(const Device& /*device*/, const Plan& /*plan*/,
+                                QuantFormat /*x_format*/, const QuantRows& /*x*/,
+                                const QuantRows& /*w*/, const Matrix& /*out*/,
+                                const ConstVector& /*bias*/) {}
+void launch_hopper_flat_quant(const Device& /*device*/, const FlatTokens& /*x*/,
+                              const ConstMatrix& /*p1*/, const ConstMatrix& /*p2*/,
+                              const Quantized& /*out*/, float /*clip_ratio*/) {}
 
 }  // namespace slantile::cuda

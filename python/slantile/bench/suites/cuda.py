@@ -16,7 +16,7 @@ from slantile.bench.case import Case, Ceiling, Contender
 from slantile.bench.suite import Row, Session
 
 _DEVICE = "cuda"
-_CALLS = 16
+_CALLS = 64
 _BEYOND_CACHE = 2**28  # with few rows, calls rotate through this many bytes of weights
 _CHECKED_ROWS = 64
 
@@ -80,7 +80,7 @@ def _copies(m: int, weight_bytes: int) -> int:
 
 
 def matmul(
-    m: int, k: int, n: int, layout: str, hopper: bool, _session: Session, dtype: str
+    m: int, k: int, n: int, layout: str, general: bool, _session: Session, dtype: str
 ) -> Case:
     a = _normal(m, k, dtype=dtype)
     weights = [
@@ -88,8 +88,9 @@ def matmul(
         for _ in range(_copies(m, 2 * k * n))
     ]
     plan = st.plan(m=m, k=k, n=n, dtype=dtype, b_layout=layout, device="cuda")
-    if hopper:
-        plan = dataclasses.replace(plan, kernel="hopper", tile_m=256, tile_n=256, group=8)
+    if general:
+        plans = st.candidates(m=m, k=k, n=n, dtype=dtype, b_layout=layout, device="cuda")
+        plan = next(each for each in plans if each.kernel == "tiled")
     calls: dict[str, _Call] = {
         "slantile": lambda i: st.matmul(a, weights[i % len(weights)], plan=plan),
         "cuBLAS": lambda i: a @ weights[i % len(weights)],
@@ -137,14 +138,15 @@ def _ceiling(name: str, unit: str, call: _Call, work: float) -> Ceiling:
         return 4 * work / (time.perf_counter() - start)
 
     sample(0)
-    return Ceiling(name, unit, sample)
+    return Ceiling(name, unit, sample, uses_threads=False)
 
 
 @functools.cache
 def _ceilings(side: int = 8192) -> tuple[Ceiling, Ceiling]:
     x, y = _normal(2, 4, side, side, dtype="bfloat16")
     return (
-        _ceiling("copy", "GB/s", lambda _: y.copy_(x), 2 * x.nbytes),
+        # In a graph, `copy_` goes to the copy engines, which are slower than a kernel.
+        _ceiling("copy", "GB/s", lambda _: _torch().neg(x, out=y), 2 * x.nbytes),
         _ceiling("tensor cores", "GFLOP/s", lambda _: x[0] @ x[1], 2 * side**3),
     )
 
@@ -215,18 +217,32 @@ def dot(size: int, _session: Session, dtype: str) -> Case:
 def rows() -> Iterator[Row]:
     def row(kind: str, build: Callable[..., Case], shape: tuple[int, ...], *options: object) -> Row:
         name = f"{kind}-{'x'.join(map(str, shape))}"
-        return Row(name, functools.partial(build, *shape, *options), default=kind != "hopper")
+        return Row(name, functools.partial(build, *shape, *options), default=kind != "general")
 
     for shape, layout in (((2048, 7168, 16384), "row"), ((4096, 4096, 4096), "col")):
         yield row("matmul", matmul, shape, layout, False)
-        yield row("hopper", matmul, shape, layout, True)
-    yield row("matmul", matmul, (16, 4096, 14336), "col", False)
-    for batch in ((64, 512, 128, 128), (64, 128, 768, 768), (32, 64, 2048, 1408)):
+        yield row("general", matmul, shape, layout, True)
+    for shape in ((512, 4096, 4096), (16, 4096, 14336)):
+        yield row("matmul", matmul, shape, "col", False)
+    for batch in (
+        (64, 512, 128, 128),
+        (64, 128, 768, 768),
+        (32, 64, 2048, 1408),
+        (16, 2048, 2048, 2048),
+    ):
         yield row("masked", ragged, batch, True)
         yield row("grouped", ragged, batch, False)
     for factors in ((64, 64), (112, 128)):
         yield row("flat", flat_quant, (16384, *factors))
     for kind, format in (("quant", "int4"), ("w4a8", "int8"), ("mxfp4", "mxfp4")):
-        for m, n in ((1, 14336), (16, 14336), (64, 14336), (2048, 14336), (64, 4096), (128, 4096)):
+        for m, n in (
+            (1, 14336),
+            (16, 14336),
+            (64, 14336),
+            (2048, 14336),
+            (16, 4096),
+            (64, 4096),
+            (128, 4096),
+        ):
             yield row(kind, quant_matmul, (m, 4096, n), format)
     yield Row("dot-2^28", functools.partial(dot, 2**28), ("float32",))

@@ -10,6 +10,9 @@ namespace slantile::cpu {
 
 inline constexpr int64_t kTileWordBytes = kSquareSide * kWordBytes;
 
+/// Up to here, unpacking the weights for the tiles costs more than multiplying them on vectors.
+inline constexpr int64_t kAmxGemvRows = 12;
+
 /// The weights of one step of a group of a strip, as signed bytes.
 template <class V, QuantFormat kW>
 SLANTILE_LOCAL typename V::Ints signed_weight_bytes(const std::byte* lines, int64_t step) {
@@ -147,9 +150,8 @@ static consteval QuantKernels amx_int_kernels_over() {
                       kGrouped<kW> ? ukernel_amx_grouped<V, T> : ukernel_amx_int<T>,
                       gemv_int<V, kW, chain_of<V, kX, kW>()>};
   };
-  return int_table(
-      {.mr = kSquareSide, .nr = kSquareSide, .gemv_rows = V::kIntGemvRows, .speedup = 8},
-      kernels_for, count_amx_bytes<T>);
+  return int_table({.mr = kSquareSide, .nr = kSquareSide, .gemv_rows = kAmxGemvRows, .speedup = 8},
+                   kernels_for, count_amx_bytes<T>);
 }
 
 }  // namespace slantile::cpu
