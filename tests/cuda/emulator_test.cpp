@@ -58,19 +58,19 @@ TEST(Emulator, CatchesMissingBarriers) {
 
 TEST(Emulator, CatchesMissingWaits) {
   EXPECT_TRUE(catches("not been waited for", [](bool mended) {
-    copy_async<16>(slot(), source.data(), 16);
+    copy_async<16>(slot(), source.data());
     commit_copies();
     mended ? wait_copies<0>() : wait_copies<1>();
     sync_block();
     load_shared<int>(slot());
   }));
   EXPECT_TRUE(catches("in flight", [](bool mended) {
-    copy_async<16>(slot(), source.data(), 16);
+    copy_async<16>(slot(), source.data());
     if (mended) commit_copies();
     wait_copies<0>();
   }));
   EXPECT_TRUE(catches("emulator", [](bool mended) {
-    copy_async<16>(slot(), source.data(), 16);
+    copy_async<16>(slot(), source.data());
     commit_copies();
     if (!mended) sync_block();
     wait_copies<0>();
@@ -83,7 +83,7 @@ TEST(Emulator, CatchesBadAddresses) {
   EXPECT_TRUE(catches("misaligned load",
                       [](bool mended) { load_global<Chunk>(source[0].at + (mended ? 0 : 2)); }));
   EXPECT_TRUE(catches("misaligned source", [](bool mended) {
-    copy_async<16>(slot(), source[0].at + (mended ? 0 : 2), 4);
+    copy_async<16>(slot(), source[0].at + (mended ? 0 : 2));
     commit_copies();
     wait_copies<0>();
   }));

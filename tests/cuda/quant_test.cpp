@@ -79,7 +79,7 @@ TEST(CudaQuantMatmul, AFewRowsFillAnH100) {
   const cuda::Gpu h100{.multiprocessors = 132};
   for (const QuantFormat format : kQuantFormats) {
     for (int64_t m = 1; m <= 1024; ++m) {
-      const Plan plan = cuda::quant_model_plan(h100, problem_for(format, m, 4096, 4096));
+      const Plan plan = cuda::quant_model_plan(h100, problem_for(format, m, 4096, 4096), false);
       EXPECT_GE(ceil_div(m, plan.tile_m) * ceil_div(4096, plan.tile_n), 128) << m;
       EXPECT_EQ(plan.kernel, m > 512 ? Kernel::tiled : Kernel::stream) << m;
     }

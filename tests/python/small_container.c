@@ -13,7 +13,7 @@ int sched_getaffinity(pid_t process, size_t size, cpu_set_t* cpus) {
   return 0;
 }
 
-FILE* fopen64(const char* path, const char* mode) {
+FILE* fopen(const char* path, const char* mode) {
   char moved[4096];
   if (strcmp(path, "/proc/self/cgroup") == 0 || strstr(path, "/sys/fs/cgroup") == path) {
     snprintf(moved, sizeof moved, "%s%s", getenv("CONTAINER_ROOT"), path);
@@ -22,3 +22,6 @@ FILE* fopen64(const char* path, const char* mode) {
   FILE* (*real)(const char*, const char*) = dlsym(RTLD_NEXT, "fopen64");
   return real(path, mode);
 }
+
+/* Which of the two a C++ stream calls depends on how its library was built. */
+FILE* fopen64(const char* path, const char* mode) { return fopen(path, mode); }

@@ -21,7 +21,7 @@ from tiny_models import (
 from slantile import llm, models
 from slantile._architectures import ARCHITECTURES
 
-ABSENT = object()
+ABSENT = ...  # Unlike a new object, it gives a test the same name in every process.
 SHORT = {"original_max_position_embeddings": 8}
 YARN = {"rope_type": "yarn", "factor": 4.0}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -137,9 +137,16 @@ struct HopperGemm {
     }
   }
 
+  /// Only the lane that releases the stage reads it, so the next tile's place cannot come too soon.
+  SLANTILE_DEVICE static Place place_in(int stage) {
+    const Place p =
+        lane_index() == 0 ? load_shared<Place>(kPlaces + stage * sizeof(Place)) : Place{};
+    return {uniform(p.entry), uniform(p.row), uniform(p.col), uniform(p.rows)};
+  }
+
   SLANTILE_DEVICE static void release(int stage) {
-    if (lane_index() >= kBlocks) return;
-    kBlocks > 1 ? arrive(kEmpty + 8 * stage, lane_index()) : arrive(kEmpty + 8 * stage);
+    if (lane_index() == 0) arrive(kEmpty + 8 * stage);
+    if (kBlocks > 1 && lane_index() == 1) arrive(kEmpty + 8 * stage, block_in_cluster() ^ 1);
   }
 
   /// For a warp group whose rows are all past the valid ones.
@@ -160,9 +167,9 @@ struct HopperGemm {
     SLANTILE_ROLLED
     while (true) {
       await(kFull + 8 * turn.stage, turn.parity);
-      const auto place = load_shared<Place>(kPlaces + turn.stage * sizeof(Place));
-      if (uniform(place.entry) < 0) break;
-      if (kGroups > 1 && uniform(place.rows) <= warp / kGroupWarps * 64) {
+      const Place place = place_in(turn.stage);
+      if (place.entry < 0) break;
+      if (kGroups > 1 && place.rows <= warp / kGroupWarps * 64) {
         skip_tile(turn);
         continue;
       }

@@ -205,6 +205,7 @@ struct HopperQuantGemm : QuantOperands<kX, QuantFormat::int4> {
         for (int i = 0; i < kSteps; ++i)
           load_weights(weights[i], stage + i * kPartBytes + kW + warp * kStrips * 16 * kStepBytes);
         await(kUnpacked + 8 * turn.stage, turn.parity);
+        sync_warp();
         pin(weights);
         begin_wgmmas();
         SLANTILE_UNROLLED

@@ -73,8 +73,8 @@ class CodeWriter {
     SLANTILE_ROLLED
     for (Index start = 8 * kWarpLanes * warp_index(); start < count; start += 8 * thread_count()) {
       const Index index = start + 8 * lane_index();
-      const int valid = within(count - index, 8);
-      const Eight eight = valid > 0 ? values(index) : Eight{};
+      const int left = within(count - index, 16);
+      const Eight eight = left > 0 ? values(index) : Eight{};
       uint32_t each[8];
       if (needs_peak()) {
         SLANTILE_UNROLLED
@@ -83,21 +83,21 @@ class CodeWriter {
         const uint32_t exponent = mx_exponent(across_lanes<4>(peak_of(eight), highest), mx_offset_);
         SLANTILE_UNROLLED
         for (int i = 0; i < 8; ++i) each[i] = mx_code(eight.at[i], exponent);
-        if (valid > 0 && lane_index() % 4 == 0) {
+        if (left > 0 && lane_index() % 4 == 0) {
           store_global(scales + (first + index) / kMxBlock * out_.scales.col_stride,
                        static_cast<uint8_t>(exponent));
         }
       }
       if (has_byte_codes_) {
-        put<8>(codes, first + index, valid, each);
+        put<8>(codes, first + index, left, each);
       } else {
-        put<4>(codes, (first + index) / 2, (valid + 1) / 2, each);
+        put<4>(codes, (first + index) / 2, (left + 1) / 2, each);
       }
     }
   }
 
  private:
-  /// Stores `count` of the kBits bytes that the low kBits bits of eight codes make.
+  /// Stores up to `count` of the kBits bytes that the low kBits bits of eight codes make.
   template <int kBits>
   SLANTILE_DEVICE void put(std::byte* row, int64_t byte, int count,
                            const uint32_t (&codes)[8]) const {
@@ -108,7 +108,7 @@ class CodeWriter {
     }
     const int64_t step = out_.codes.col_stride;
     std::byte* to = row + byte * step;
-    if (count == kBits && step == 1 && is_aligned(kBits, to)) return store_global(to, words);
+    if (count >= kBits && step == 1 && is_aligned(kBits, to)) return store_global(to, words);
     SLANTILE_UNROLLED
     for (int i = 0; i < kBits; ++i) {
       if (i < count)

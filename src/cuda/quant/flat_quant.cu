@@ -49,8 +49,7 @@ struct Staged {
       if (row >= rows || col >= cols) {
         store_shared(to, Chunk{});
       } else {
-        stage_halves(to, data + (row * row_stride + col * col_stride), col_stride,
-                     within(cols - col, 8));
+        stage_halves(to, data + (row * row_stride + col * col_stride), col_stride, cols - col);
       }
     }
     commit_copies();

@@ -84,21 +84,22 @@ SLANTILE_DEVICE int64_t draw_ticket(int64_t* counter) {
   return static_cast<int64_t>(atomicAdd(reinterpret_cast<unsigned long long*>(counter), 1));
 }
 
-/// Starts a copy of `count` bytes, followed by zeros up to kBytes, to which both are aligned.
+/// Starts a copy of kBytes, to which both addresses are aligned. The instruction's form for fewer
+/// bytes is not used, because compute-sanitizer counts it as a read of them all.
 template <int kBytes>
-SLANTILE_DEVICE void copy_async(Shared to, const void* from, int count) {
+SLANTILE_DEVICE void copy_async(Shared to, const void* from) {
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(count)
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(to)),
+                 "l"(from)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
-                 "l"(from), "n"(kBytes), "r"(count)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from),
+                 "n"(kBytes)
                  : "memory");
   }
 }
 
-/// Starts a copy of 16 bytes, or of 16 zeros. It takes five instructions fewer than `copy_async`.
+/// Starts a copy of 16 bytes, or of 16 zeros.
 SLANTILE_DEVICE void copy_chunk_async(Shared to, const void* from, bool is_read) {
   asm volatile(
       "{ .reg .pred ignore; setp.eq.b32 ignore, %2, 0;"

@@ -24,7 +24,8 @@ void launch_pieces(const Device& device, int64_t pieces, int64_t shared_bytes, c
 SLANTILE_DEVICE int lane_index() { return static_cast<int>(thread_index() & 31U); }
 SLANTILE_DEVICE int warp_index() { return thread_index() >> 5; }
 
-/// Clamps `value` to [0, most].
+/// Clamps `value` to [0, most]. Do not compare the result with `most` for equality if `value` has
+/// 32 bits: for sm_90, ptxas 13.0 merges that test into the clamp, and gets it wrong.
 template <class T>
 SLANTILE_DEVICE int within(T value, int most) {
   return value < 0 ? 0 : value > most ? most : static_cast<int>(value);

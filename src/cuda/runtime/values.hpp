@@ -105,7 +105,7 @@ SLANTILE_DEVICE Eight load_eight(const ConstVector& vector, int64_t first) {
   return values;
 }
 
-/// Loads `count` elements that lie `step` bytes apart, followed by zeros.
+/// Loads a chunk of elements that lie `step` bytes apart, with zeros after the first `count`.
 template <class Element>
 SLANTILE_DEVICE Chunk gather(const std::byte* from, int64_t step, int count) {
   constexpr int kSize = sizeof(Element);
@@ -127,7 +127,7 @@ SLANTILE_DEVICE Chunk gather(const std::byte* from, int64_t step, int count) {
 
 /// Brings such a chunk of 16-bit values to shared memory, as a `copy_async` if it can.
 SLANTILE_DEVICE void stage_halves(Shared to, const std::byte* from, int64_t step, int count) {
-  if (step == 2 && is_aligned(16, from)) return copy_async<16>(to, from, 2 * count);
+  if (count >= 8 && step == 2 && is_aligned(16, from)) return copy_async<16>(to, from);
   store_shared(to, gather<uint16_t>(from, step, count));
 }
 
@@ -135,11 +135,11 @@ SLANTILE_DEVICE void stage_halves(Shared to, const std::byte* from, int64_t step
 SLANTILE_DEVICE void stage_floats(Shared to, DType dtype, const std::byte* from, int64_t step,
                                   int count) {
   const bool is_copy = dtype == DType::f32 && is_aligned(4, from, step);
-  if (is_copy && step == 4 && is_aligned(16, from)) return copy_async<16>(to, from, 4 * count);
+  if (is_copy && count == 4 && step == 4 && is_aligned(16, from)) return copy_async<16>(to, from);
   SLANTILE_UNROLLED
   for (int i = 0; i < 4; ++i) {
-    if (is_copy) {
-      copy_async<4>(to + 4 * i, from + i * step, i < count ? 4 : 0);
+    if (is_copy && i < count) {
+      copy_async<4>(to + 4 * i, from + i * step);
     } else {
       store_shared(to + 4 * i, i < count ? load_value(dtype, from + i * step) : 0.0F);
     }

@@ -105,8 +105,8 @@ bool suits_hopper(FormatPair /*formats*/, const QuantRows& /*x*/, const QuantRow
                   const Matrix& /*out*/) {
   return true;
 }
-bool suits_hopper(const FlatTokens& /*x*/, const ConstMatrix& /*p2*/, const Quantized& /*out*/) {
-  return true;
+bool suits_hopper(const FlatTokens& x, const ConstMatrix& /*p2*/, const Quantized& /*out*/) {
+  return x.first.cols % 8 == 0;
 }
 
 void launch_hopper_gemm(const Device& /*device*/, const Plan& /*plan*/, int64_t /*tiles*/,

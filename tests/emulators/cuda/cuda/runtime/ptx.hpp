@@ -73,12 +73,12 @@ void store_global(void* to, const T& value) {
 using emulator::draw_ticket;
 
 template <int kBytes>
-void copy_async(Shared to, const void* from, int count) {
-  emulator::shared::copy_async(to, from, count, kBytes);
+void copy_async(Shared to, const void* from) {
+  emulator::shared::copy_async(to, from, kBytes, kBytes);
 }
 
 inline void copy_chunk_async(Shared to, const void* from, bool is_read) {
-  copy_async<16>(to, from, is_read ? 16 : 0);
+  emulator::shared::copy_async(to, from, is_read ? 16 : 0, 16);
 }
 
 using emulator::shared::commit_copies;
