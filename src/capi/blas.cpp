@@ -134,7 +134,8 @@ int gemm(DType dtype, int m, int n, int k, float alpha, Factor a, Factor b, floa
   const ConstMatrix left = b.view(dtype, k, n).transposed();
   const ConstMatrix right = a.view(dtype, m, k).transposed();
   const Matrix out = Matrix::row_major(c, DType::f32, n, m, ldc);
-  if (!multiply_small(left, right, out, alpha, beta))
+  if (!multiply_tiny(left, right, out, alpha, beta) &&
+      !multiply_small(left, right, out, alpha, beta))
     multiply(left, right, out, k == 0 ? 0 : alpha, beta);
   return 0;
 }

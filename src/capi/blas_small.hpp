@@ -61,10 +61,28 @@ inline bool are_apart(const ConstMatrix& x, const ConstMatrix& y) {
   return x.at(x.rows - 1, x.cols - 1) < y.data || y.at(y.rows - 1, y.cols - 1) < x.data;
 }
 
+/// Like `multiply_small`, for a product that is only one vector wide.
+inline bool multiply_tiny(const ConstMatrix& a, const ConstMatrix& b, const Matrix& c, float alpha,
+                          float beta) {
+  constexpr int64_t kMostRows = 32;
+  const cpu::KernelTable* kernels = small_kernels();
+  if (kernels == nullptr || a.dtype != DType::f32 || a.cols < 1 || a.cols > cpu::kSumBlock ||
+      c.rows > kMostRows || c.cols > kernels->direct->lanes || b.col_stride != F32::kSize ||
+      !are_apart(a, c) || !are_apart(b, c)) {
+    return false;
+  }
+  const cpu::DefaultFloatMode mode;
+  kernels->direct->tiny({reinterpret_cast<const float*>(a.data), a.row_stride / F32::kSize,
+                         a.col_stride / F32::kSize, reinterpret_cast<const float*>(b.data),
+                         b.row_stride / F32::kSize, reinterpret_cast<float*>(c.data),
+                         c.row_stride / F32::kSize, c.rows, a.cols, c.cols, alpha, beta});
+  return true;
+}
+
 /// For a `c` with contiguous rows. Returns false, with nothing written, if the product is not
-/// small.
-inline bool multiply_small(const ConstMatrix& a, const ConstMatrix& b, const Matrix& c, float alpha,
-                           float beta) {
+/// small. Inlined after so many checks, g++ would take it for cold code and make it short and slow.
+[[gnu::noinline]] inline bool multiply_small(const ConstMatrix& a, const ConstMatrix& b,
+                                             const Matrix& c, float alpha, float beta) {
   constexpr int64_t kMostValues = 2048;        // in each array on the stack
   constexpr int64_t kMostMultiplies = 300000;  // about two microseconds
   const cpu::KernelTable* kernels = small_kernels();

@@ -17,7 +17,10 @@ class DefaultFloatMode {
   DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
 
 #if defined(__x86_64__)
-  DefaultFloatMode() : saved_(_mm_getcsr()) { _mm_setcsr(kDefault | (saved_ & kStatusFlags)); }
+  // Writing the register is slow, and its control bits are nearly always the default ones.
+  DefaultFloatMode() : saved_(_mm_getcsr()) {
+    if ((saved_ & ~kStatusFlags) != kDefault) _mm_setcsr(kDefault | (saved_ & kStatusFlags));
+  }
   ~DefaultFloatMode() { _mm_setcsr(saved_); }
 
  private:

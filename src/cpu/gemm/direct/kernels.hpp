@@ -43,6 +43,24 @@ struct DirectArgs {
   float* scratch;  ///< for `by_products`: kSumBlock + 1 vectors for each row
 };
 
+/// c = alpha * a @ b + beta * c, in f32 and with the epilogue's roundings, for one product that is
+/// at most a vector wide and a block of K deep. `b` and `c` have contiguous rows; strides count
+/// values.
+struct TinyArgs {
+  const float* a;
+  int64_t a_row_stride;
+  int64_t a_col_stride;
+  const float* b;
+  int64_t b_stride;
+  float* c;
+  int64_t c_stride;
+  int64_t rows;
+  int64_t depth;
+  int64_t cols;
+  float alpha;
+  float beta;
+};
+
 /// The most products that run side by side, where each has only one chain in a lane.
 inline constexpr int64_t kSideBySide = 4;
 
@@ -61,6 +79,7 @@ struct DirectKernels {
   Multiply by_products;
   /// Takes what any of those take, and flushes denormals in software. x86 does not need it.
   Multiply flushing;
+  void (*tiny)(const TinyArgs& args);
 
   /// Converts `count` matrices of any layout.
   void (*copy)(const Series& from, const FloatSeries& to, int64_t count, int64_t rows,

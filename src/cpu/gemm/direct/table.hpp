@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "cpu/gemm/direct/by_rows.hpp"
+#include "cpu/gemm/direct/tiny.hpp"
 #include "cpu/gemm/direct/transposing.hpp"
 #include "cpu/gemm/f32/flushing.hpp"
 
@@ -167,6 +168,7 @@ static constexpr DirectKernels direct_kernels_over() {
           .by_columns = multiply_by_columns<V>,
           .by_products = multiply_by_products<V>,
           .flushing = multiply_flushing<V>,
+          .tiny = multiply_tiny<V>,
           .copy = copy_series<V>,
           .add_blocks = add_blocks<V>};
 }
