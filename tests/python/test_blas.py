@@ -125,6 +125,7 @@ def test_has_the_bits_of_matmul(dtype, layout, orders):
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
 def test_small_products_have_the_bits_of_matmul(layout, orders):
     sizes = np.random.default_rng(0).integers(2, [70, 40, 70], (40, 3)).tolist()
+    sizes += np.random.default_rng(0).integers(2, 18, (40, 3)).tolist()
     for seed, (m, k, n) in enumerate([*sizes, (2, 256, 8), (2, 257, 8), (64, 64, 64), (32, 2, 64)]):
         a = random((m + 1, k + 3), F32, seed).copy(orders[0])[:m, :k]
         b = random((k + 2, n + 1), F32, seed + 1).copy(orders[1])[:k, :n]

@@ -57,13 +57,6 @@ int64_t share(int64_t total, int64_t parts, int64_t unit) {
   return round_up(ceil_div(total, std::max<int64_t>(parts, 1)), unit);
 }
 
-/// How long `tiles` equal tiles take, as a multiple of one.
-double rounds_for(double tiles, double threads) {
-  if (threads == 1) return tiles;
-  if (tiles >= Tail::kFewestRounds * threads) return tiles / threads + kTailLag;
-  return std::ceil(tiles / threads) * (1 + kLag);
-}
-
 class Planner {
  public:
   Planner(const Problem& problem, const KernelShape& shape, int64_t threads)
@@ -162,6 +155,11 @@ class Planner {
     return std::clamp(cpu_info().l3_share_bytes + cpu_info().l2_bytes, kMiB, 8 * kMiB) / 4;
   }
 
+  /// The rows of `b`, as the driver sees them.
+  [[nodiscard]] double depth() const {
+    return static_cast<double>(ceil_div(problem_.k, 1 << shape_.k_shift));
+  }
+
   [[nodiscard]] double tile_cost(int64_t rows, int64_t cols) const {
     const auto height = static_cast<double>(rows);
     const auto width = static_cast<double>(cols);
@@ -169,7 +167,20 @@ class Planner {
     const double row_start = rows <= shape_.gemv_rows ? kGemvRowStartCost : kRowStartCost;
     const double each_k = height * width / lanes + kPackCost * (height + width) +
                           (problem_.b_layout == Layout::row ? row_start : 0.0);
-    return kTileCost + each_k * static_cast<double>(ceil_div(problem_.k, 1 << shape_.k_shift));
+    return kTileCost + each_k * depth();
+  }
+
+  /// How long `tiles` equal tiles take.
+  [[nodiscard]] double time_for(double tiles, double threads, int64_t rows, int64_t cols) const {
+    const double each = tile_cost(rows, cols);
+    if (threads == 1) return tiles * each;
+    if (tiles < Tail::kFewestRounds * threads)
+      return std::ceil(tiles / threads) * (1 + kLag) * each;
+    // The pieces of a last tile pack its shorter side about twice more. With a short K or a
+    // row-major `b`, the accumulators of larger tiles would cost more than that.
+    const bool counts = problem_.k >= 2048 && problem_.b_layout != Layout::row;
+    const double repacking = 2 * kPackCost * static_cast<double>(std::min(rows, cols)) * depth();
+    return (tiles / threads + kTailLag) * each + (counts ? repacking : 0);
   }
 
   [[nodiscard]] double total_cost() const {
@@ -194,7 +205,7 @@ class Planner {
         const auto across = static_cast<int64_t>((fewest_rounds + extra) * threads / strips);
         const int64_t cols = cols_for(std::max(across, fewest_across));
         const double tiles = strips * static_cast<double>(ceil_div(problem_.n, cols));
-        const double time = rounds_for(tiles, threads) * tile_cost(rows, cols);
+        const double time = time_for(tiles, threads, rows, cols);
         if (time < soonest) {
           soonest = time;
           plan.tile_m = rows;
