@@ -95,6 +95,10 @@ def test_each_architecture_stays_close_in_each_scheme(kind, tmp_path):
 )
 def test_calibration_beats_plain_rounding_and_simulation_agrees(kind, scheme, tmp_path):
     original = build(kind)
+    # Calibration gains by outliers. With the usual mild ones, its gain in w4a8 is near the noise.
+    for name, parameter in original.named_parameters():
+        if "norm" in name:
+            parameter.copy_((2 * parameter**2).bfloat16())
     source = save(original, tmp_path / "source")
     plain = {"transform": "none", "rounding": "nearest"}
     fitted, rounded = (
@@ -102,7 +106,7 @@ def test_calibration_beats_plain_rounding_and_simulation_agrees(kind, scheme, tm
         for name, options in (("fitted", {}), ("plain", plain))
     )
     error = typical_distance(fitted, logits(original))
-    assert error < 0.9 * typical_distance(rounded, logits(original))
+    assert error < 0.8 * typical_distance(rounded, logits(original))
     simulated = logits(models.load(tmp_path / "fitted", simulate=True))
     assert typical_distance(simulated, fitted) < 0.1 * error
 

@@ -43,20 +43,13 @@ class DeferredStore {
     to_ = corner + (lane_index() / 8 * row_stride_ + lane_index() % 8 * 16);
     rows_left_ = rows - lane_index() / 8;
     cols_left_ = cols - lane_index() % 8 * 8;
-    // The first part leaves at once, which spares its registers.
     part_ = 0;
-    store_some();
+    stage_part();
   }
 
   SLANTILE_DEVICE void store_some() {
     if (part_ == kParts) return;
     const int lane = lane_index();
-    SLANTILE_UNROLLED
-    for (int i = 0; i < 4; ++i)
-      store_matrices<false>(room_ + chunk_at(lane % 16, 2 * i + lane / 16), held_[i]);
-    // Registers cannot be indexed at run time, so the next part moves to the front.
-    SLANTILE_UNROLLED
-    for (int i = 0; i < kCols / 16; ++i) held_[i] = i + 4 < kCols / 16 ? held_[i + 4] : Chunk{};
     sync_warp();
     SLANTILE_UNROLLED
     for (int row = 0; row < 16; row += 4) {
@@ -66,7 +59,7 @@ class DeferredStore {
     sync_warp();
     to_ += kLineBytes;
     cols_left_ -= 64;
-    ++part_;
+    if (++part_ < kParts) stage_part();
   }
 
   SLANTILE_DEVICE void store_rest() {
@@ -75,6 +68,17 @@ class DeferredStore {
   }
 
  private:
+  /// Moves the next 64 columns to shared memory.
+  SLANTILE_DEVICE void stage_part() {
+    const int lane = lane_index();
+    SLANTILE_UNROLLED
+    for (int i = 0; i < 4; ++i)
+      store_matrices<false>(room_ + chunk_at(lane % 16, 2 * i + lane / 16), held_[i]);
+    // Registers cannot be indexed at run time, so the rest moves to the front.
+    SLANTILE_UNROLLED
+    for (int i = 0; i < kCols / 16; ++i) held_[i] = i + 4 < kCols / 16 ? held_[i + 4] : Chunk{};
+  }
+
   static constexpr int kParts = kCols / 64;
   static constexpr Shared kBias = 16 * kLineBytes;
   static_assert(kBias + 4 * kCols <= Patch<64>::kBytes);
