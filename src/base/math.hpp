@@ -17,6 +17,7 @@ SLANTILE_LOCAL constexpr int64_t round_up(int64_t value, int64_t multiple) {
 SLANTILE_LOCAL constexpr int64_t smaller(int64_t x, int64_t y) { return x < y ? x : y; }
 
 inline constexpr int64_t kCacheLine = 64;
+inline constexpr int64_t kPage = 4096;  ///< the smallest
 inline constexpr int64_t kMiB = int64_t{1} << 20;
 
 /// The indices from `begin` up to, but not including, `end`.

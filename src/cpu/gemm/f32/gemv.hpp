@@ -144,7 +144,6 @@ static void gemv_by_columns(const GemvArgs& args) {
   if (is_short<V, Format>(args.b)) {
     for (int64_t left = 0; left < args.b.cols; left += kChains * V::kLanes) {
       // A mapped file has small pages, and one stream would wait for each to be translated.
-      constexpr int64_t kPage = 4096;
       const int64_t bytes = kChains * V::kLanes * args.b.col_stride;
       for (int64_t at = 2 * bytes; at < 3 * bytes; at += kPage)
         prefetch(args.b.data, left * args.b.col_stride + at);

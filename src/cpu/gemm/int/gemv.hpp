@@ -89,7 +89,7 @@ SLANTILE_NO_SPILL static void gemv_int_strips(const GemvArgs& args, const Strips
 /// streams.
 template <class V, QuantFormat kW, IntChain kChain>
 static void gemv_int(const GemvArgs& args, const Strips& b) {
-  constexpr int64_t kBytesAhead = 2048;
+  constexpr int64_t kBytesAhead = V::kLanes < 16 ? 2048 : 4096;
   const int64_t passes = ceil_div(args.rows, V::kIntGemvRows);
   const int64_t step = strip_bytes(kBits<kW>, kGroupWords) / passes;
   const int64_t share = strip_bytes(kBits<kW>, args.b.rows) / passes;

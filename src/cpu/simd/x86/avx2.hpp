@@ -39,7 +39,6 @@ struct Avx2 {
   }
   // AMD's manual lets a lane that is masked off fault on the next page, and under qemu it does.
   SLANTILE_LOCAL bool crosses_page(const void* address) {
-    constexpr uintptr_t kPage = 4096;
     return reinterpret_cast<uintptr_t>(address) % kPage > kPage - sizeof(Vec);
   }
   SLANTILE_LOCAL size_t first_bytes(int64_t count) {

@@ -53,6 +53,9 @@ struct Avx512Int : Avx512 {
 
 /// With VNNI, a step is one vpdpbusd.
 struct Avx512Vnni : Avx512Int {
+  static constexpr int kIntGemvRows = 8;
+  static constexpr int kIntGemvPasses = 2;
+  static constexpr int kIntGemvAcc = 16;
   static constexpr bool kAcc16 = false;
 
   // With the intrinsic, g++ 12 copies each sum to another register and back.
