@@ -76,6 +76,12 @@ def test_same_bits_as_the_general_kernel(dtype, layout, shape):
             assert torch.equal(got.view(torch.int16), expected.view(torch.int16))
 
 
+def test_a_batch_whose_entries_are_interleaved():
+    a, b, out = (coarse(rows, 3, 40).transpose(0, 1) for rows in (70, 40, 70))
+    for plan in plans_of("hopper"):
+        assert_same(st.matmul(a, b, out=out.fill_(77), plan=plan), a.double() @ b.double())
+
+
 @pytest.mark.parametrize("out_type", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(
     "shape", [(5, 70, 24, 40), (70, 9, 136, 8), pytest.param((200, 700, 328, 520), marks=ON_GPU)]
