@@ -253,6 +253,7 @@ def test_a_bad_template_gives_its_cause(template, message, tmp_path):
     [
         ("tokenizer.json", None, "has no tokenizer"),
         ("tokenizer.json", '{"version": "1.', "tokenizer.json cannot be read"),
+        ("tokenizer.json", '{"normalizer": {"type": "Precompiled"}}', "charsmap"),
         ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("tokenizer_config.json", "[]", "does not hold a JSON object"),
         ("generation_config.json", '{"eos_token_id": "2"}', "eos_token_id is '2'"),

@@ -183,9 +183,9 @@ def build(
         texts = {name: _content(token) for name, token in named.items()}
         if path.name != "tokenizer.json":
             _set_ends(tokenizer, texts, settings)
-    except (OSError, MemoryError):
+    except (OSError, MemoryError, KeyboardInterrupt, SystemExit):
         raise
-    except Exception as error:  # The tokenizers library raises plain Exceptions.
+    except BaseException as error:  # The tokenizers library raises plain Exceptions, or panics.
         raise ValueError(f"the tokenizer {path} cannot be read: {error}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
