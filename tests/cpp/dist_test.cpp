@@ -166,6 +166,27 @@ TEST(TensorParallel, OneRanksErrorReachesAllAndTheGroupStaysUsable) {
   });
 }
 
+TEST(TensorParallel, AllReduceGathersSoonerAfterLongProducts) {
+  SKIP_IF_SCALED_DOWN();
+  // Each chunk has enough work for a lag of two, where small products have one of three.
+  constexpr int64_t kM = 1536;
+  constexpr int64_t kK = 2048;
+  constexpr int64_t kN = 3072;
+  Values left(kM, kK);
+  Values expected(kM, kN);
+  for (int64_t row = 0; row < kM; ++row) {
+    left(row, row) = static_cast<float>(row);
+    for (int64_t col = 0; col < kN; ++col) expected(row, col) = 3 * left(row, row);
+  }
+  const Input a(left, DType::f32);
+  World{}.run([&](Group& group, size_t rank) {
+    const Input b(Values(kK, kN, static_cast<float>(rank + 1)), DType::f32);
+    const Output out(kM, kN);
+    dist::matmul_all_reduce(a, b, out, group, {{.chunks = 8}});
+    EXPECT_TRUE(out.holds(expected));
+  });
+}
+
 TEST(TensorParallel, AMissingRankEndsInATimeout) {
   World{}.run([](Group& group, size_t rank) {
     if (rank == 1) return;

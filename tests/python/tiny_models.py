@@ -89,6 +89,10 @@ def contents(folder):
     return {p.relative_to(folder): p.is_file() and p.read_bytes() for p in Path(folder).rglob("*")}
 
 
+def tensors_of(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.safetensors")}
+
+
 def edit_json(path, change):
     value = json.loads(path.read_text())
     change(value)
