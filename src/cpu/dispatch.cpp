@@ -25,7 +25,7 @@ enum Ability : unsigned {
   kBf16Matrices = 32,
 };
 
-/// Marks a set that has never run on real hardware, and so must first give the known answers.
+/// Marks a set that has met little or no real hardware, and so must first give the known answers.
 constexpr bool kUnproven = true;
 
 struct Name {
