@@ -82,6 +82,10 @@ TEST_F(CudaSelfTest, AWrongHopperKernelYieldsToTheGeneralOne) {
   }));
   cuda::matmul(stream, ones, ones, out);
   EXPECT_TRUE(out.holds(Values(8, 8, 8)));
+  const Input twos(Values(8, 8, 2), DType::bf16);
+  cuda::matmul(stream, twos.view().transposed(), ones, out,
+               {.plan = Plan{Kernel::hopper, 256, 256}});
+  EXPECT_TRUE(out.holds(Values(8, 8, 16))) << "a plan gives way for operands that do not suit it";
   const QuantInput x(uniform_codes(QuantFormat::int4, 8, 32, 0x11));
   cuda::quant_matmul(stream, x, x.view(), out);
   EXPECT_TRUE(out.holds(Values(8, 8, 32)));

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "base/fail.hpp"
 #include "cuda/hopper/kernels.hpp"
 #include "cuda/hopper/tensor_map.hpp"
 #include "cuda/runtime/words.hpp"
@@ -215,11 +214,6 @@ bool suits_hopper(const GemmCall& call) {
 
 void run_gemm(Device& device, const GemmCall& call, const Plan& plan) {
   if (plan.kernel != Kernel::hopper) return Waves(device, call, plan).run();
-  if (!suits_hopper(call)) {
-    fail_value("plan.kernel is hopper; it takes K above 0, a row-major a, a row- or column-major ",
-               "b, addresses and strides that are multiples of 16 bytes, and no lists, mask, ",
-               "n_lengths or k_lengths");
-  }
   GemmBatch batch = strided_batch(call);
   batch.lengths = call.lengths;
   batch.grouped = call.grouped;

@@ -27,6 +27,7 @@ struct GemmCall {
 /// rows are ragged.
 bool suits_hopper(const GemmCall& call);
 
+/// A plan for the Hopper kernel needs a call that suits it.
 void run_gemm(Device& device, const GemmCall& call, const Plan& plan);
 
 }  // namespace slantile::cuda

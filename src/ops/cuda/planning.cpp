@@ -170,9 +170,10 @@ auto on_backend(const Stream& stream, const Problem& given, const Ask& ask) {
 Plan plan_for(const Device& device, const Problem& problem, bool suits_hopper,
               const std::optional<Plan>& requested) {
   const Plan plan = tuning::plan_for_call(CudaBackend(device), problem, requested);
-  if (requested && plan.kernel == Kernel::hopper) require_right(device, Family::hopper);
-  const bool can_run = requested || suits_hopper || plan.kernel != Kernel::hopper;
-  return can_run ? plan : modelled(device.gpu(), problem, false);
+  if (plan.kernel != Kernel::hopper) return plan;
+  if (!suits_hopper) return modelled(device.gpu(), problem, false);
+  if (requested) require_right(device, Family::hopper);
+  return plan;
 }
 
 Plan plan(const Stream& stream, const Problem& problem) {

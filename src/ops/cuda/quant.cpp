@@ -102,10 +102,6 @@ void multiply(const Stream& stream, const ConstQuantized& x, const Weights& w, c
       const Plan plan = plan_for(device, problem, suits, options.plan);
       if (plan.kernel != Kernel::hopper)
         return launch_quant_matmul(device, plan, formats, of_x, of_w, out, bias);
-      if (!suits) {
-        fail_value("plan.kernel is hopper; it takes contiguous rows of codes and results, which ",
-                   "but for float32 results start at multiples of 16 bytes and fill them");
-      }
       launch_hopper_quant_matmul(device, plan, x.format, of_x, of_w, out, bias);
     });
   });

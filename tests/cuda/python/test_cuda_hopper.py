@@ -121,17 +121,15 @@ def test_each_product_waits_for_the_last():
     assert_same(y, x.roll(20 * len(plans_of("hopper")), 1))
 
 
-def test_operands_that_it_cannot_take_are_refused_or_left_to_the_general_kernel():
+def test_operands_that_it_cannot_take_go_to_the_general_kernel():
     a, plan = coarse(64, 64), plans_of("hopper")[0]
-    for left, right in ((laid_out(a, "shifted"), a), (a.T, a), (a, st.to_nz(a)), (a[:, :0], a[:0])):
-        with pytest.raises(ValueError, match="hopper"):
-            st.matmul(left, right, plan=plan)
-    with pytest.raises(ValueError, match="hopper"):
-        st.masked_bmm(a[None], a, k_lengths=numbers([3]), plan=plan)
-    q, out = st.quantize(a), laid_out(a, "shifted")
-    with pytest.raises(ValueError, match="hopper"):
-        st.quant_matmul(q, q, out=out, plan=plans_of("hopper", op="quant_matmul")[0])
-    assert_same(st.quant_matmul(q, q, out=out), st.quant_matmul(q, q))
+    for left, right in ((laid_out(a, "shifted"), a), (a.T, a), (a, st.to_nz(a))):
+        assert_same(st.matmul(left, right, plan=plan), left.double() @ a.double())
+    got = st.masked_bmm(a[None], a, k_lengths=numbers([3]), plan=plan)
+    assert_same(got[0], a[:, :3].double() @ a[:3].double())
+    q, plan = st.quantize(a), plans_of("hopper", op="quant_matmul")[0]
+    got = st.quant_matmul(q, q, out=laid_out(a, "shifted"), plan=plan)
+    assert_same(got, st.quant_matmul(q, q))
 
 
 @pytest.mark.parametrize("format", ["int4", "int8"])
