@@ -280,7 +280,9 @@ void check_quant_kernels(Rig& rig, FormatPair formats, int64_t k, bool of_hopper
   const Quantized plain = w.put(rig, n, k, &packed);
   for (const Plan& plan : quant_candidate_plans(rig.gpu, problem, of_hopper)) {
     if ((plan.kernel == Kernel::hopper) != of_hopper) continue;
-    const std::array outs{rig.put(DType::f32, kM, n), rig.put(DType::bf16, kM, n)};
+    // Only f32 shows every bit of a sum, but the Hopper kernel stores 16 bits in a way of its own.
+    const std::array outs{rig.put(DType::f32, kM, n),
+                          rig.put(of_hopper ? DType::bf16 : DType::f32, kM, n)};
     quant_matmul(rig.stream, tokens, plain, outs[0], {.plan = plan});
     quant_matmul(rig.stream, tokens, packed, outs[1], {.plan = plan});
     for (const Matrix& out : outs) rig.expect(out, product);
@@ -295,16 +297,15 @@ void check_quant_matmul(Rig& rig) {
 }
 
 void check_hopper(Rig& rig) {
-  int variant = 0;
+  int index = 0;
   Plan plan{.kernel = Kernel::hopper};
   for (const HopperTile& tile : kHopperTiles) {
     plan.tile_m = tile.rows;
     plan.tile_n = tile.cols;
-    // Only a row-major `a` suits, and the variants with bit 1 set have another.
-    for (const DType dtype : {DType::bf16, DType::f16}) {
-      check_tile(rig, plan, dtype, variant / 2 * 4 + (variant + variant / 2) % 2);
-      ++variant;
-    }
+    // The types take turns at the layouts of `b`. Bit 1 stays clear, since `a` must be row-major.
+    check_tile(rig, plan, DType::bf16, 4 * index + index % 2);
+    check_tile(rig, plan, DType::f16, 4 * index + 1 - index % 2);
+    ++index;
   }
   check_batch(rig, plan);
   for (const QuantFormat x : {QuantFormat::int4, QuantFormat::int8})
