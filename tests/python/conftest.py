@@ -54,3 +54,19 @@ def hub(tmp_path_factory, monkeypatch):
     from fake_hub import FakeHub
 
     return FakeHub(tmp_path_factory.mktemp("hub"), monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """The folder of a small random model."""
+    from tiny_models import build, save
+
+    return save(build(), tmp_path_factory.mktemp("source"))
+
+
+@pytest.fixture(scope="module")
+def finished(source, tmp_path_factory):
+    """That model's checkpoint."""
+    from tiny_models import quantize
+
+    return quantize(source, tmp_path_factory.mktemp("finished") / "out")

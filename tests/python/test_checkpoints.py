@@ -11,7 +11,17 @@ import sys
 
 import pytest
 from tiny_checkpoints import MIXED, write
-from tiny_models import TOKENS, build, distance, edit_json, logits, save, torch, transformers
+from tiny_models import (
+    TOKENS,
+    build,
+    distance,
+    edit_json,
+    logits,
+    save,
+    torch,
+    transformers,
+    typical_distance,
+)
 
 import slantile as st
 import slantile.torch
@@ -40,11 +50,6 @@ def mixture(tmp_path_factory):
 @pytest.fixture(params=["dense", "mixture"])
 def either(request):
     return request.getfixturevalue(request.param)
-
-
-def typical_distance(result, exact):
-    """The median over tokens, since a rounding may send one token to another expert."""
-    return float(((result - exact).norm(dim=-1) / exact.norm(dim=-1)).median())
 
 
 @pytest.mark.parametrize(("kind", "tied"), [(k, i % 3 > 0) for i, k in enumerate(ARCHITECTURES)])

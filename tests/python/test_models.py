@@ -20,6 +20,7 @@ from tiny_models import (
     save,
     tensors_of,
     torch,
+    typical_distance,
 )
 
 import slantile as st
@@ -32,24 +33,9 @@ safetensors = pytest.importorskip("safetensors.torch")
 FULL = bool(os.environ.get("SLANTILE_TEST_FULL"))
 
 
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    return save(build(), tmp_path_factory.mktemp("source"))
-
-
-@pytest.fixture(scope="module")
-def finished(source, tmp_path_factory):
-    return quantize(source, tmp_path_factory.mktemp("finished") / "out")
-
-
 @pytest.fixture
 def damaged(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "copy")
-
-
-def typical_distance(result, exact):
-    """The median over tokens, since a rounding may send one token to another expert."""
-    return float(((result - exact).norm(dim=-1) / exact.norm(dim=-1)).median())
 
 
 FIELDS = {

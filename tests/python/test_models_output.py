@@ -23,16 +23,6 @@ from slantile import models
 FULL = bool(os.environ.get("SLANTILE_TEST_FULL"))
 
 
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    return save(build(), tmp_path_factory.mktemp("source"))
-
-
-@pytest.fixture(scope="module")
-def finished(source, tmp_path_factory):
-    return quantize(source, tmp_path_factory.mktemp("finished") / "out")
-
-
 def stop_after_first_block(progress):
     if progress.error is not None:
         raise KeyboardInterrupt

@@ -85,6 +85,11 @@ def distance(result, exact):
     return float((result - exact).norm() / exact.norm())
 
 
+def typical_distance(result, exact):
+    """The median over tokens, since a rounding may send one token to another expert."""
+    return float(((result.cpu() - exact).norm(dim=-1) / exact.norm(dim=-1)).median())
+
+
 def contents(folder):
     return {p.relative_to(folder): p.is_file() and p.read_bytes() for p in Path(folder).rglob("*")}
 

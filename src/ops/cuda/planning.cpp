@@ -87,9 +87,8 @@ Plan measure_quant_matmul(Device& device, const Problem& p, const tuning::OnTria
       cuda::quant_matmul(device.stream(), x, plain, out, {.plan = plan});
     }
   };
-  const bool with_hopper = offers_hopper(device) && !out.empty();
-  return fastest_launch(device, quant_candidate_plans(device.gpu(), p, with_hopper), launch,
-                        on_trial);
+  return fastest_launch(device, quant_candidate_plans(device.gpu(), p, offers_hopper(device)),
+                        launch, on_trial);
 }
 
 /// One GPU and one of its streams, as the tuner sees them.

@@ -22,10 +22,6 @@ def tiny(monkeypatch):
     return importlib.import_module("tiny_models")
 
 
-def typical_distance(result, exact):
-    return float(((result.cpu() - exact).norm(dim=-1) / exact.norm(dim=-1)).median())
-
-
 @pytest.mark.parametrize(
     ("kind", "sizes", "settings"),
     [
@@ -39,18 +35,18 @@ def test_a_checkpoint_is_as_close_to_its_original(tiny, kind, sizes, settings, t
     original = tiny.build(kind, **sizes)
     output = tiny.quantize(tiny.save(original, tmp_path / "source"), tmp_path / "out", **settings)
     exact = tiny.logits(original)
-    on_cpu = typical_distance(tiny.logits(models.load(output)), exact)
+    on_cpu = tiny.typical_distance(tiny.logits(models.load(output)), exact)
     for dtype in (None, torch.float32):
         got = tiny.logits(models.load(output, device="cuda", dtype=dtype), tiny.TOKENS.cuda())
-        assert typical_distance(got, exact) < 1.2 * on_cpu
+        assert tiny.typical_distance(got, exact) < 1.2 * on_cpu
 
 
 def test_an_accelerated_model_keeps_its_logits(tiny):
     model, tokens = tiny.build(**ALIGNED).cuda().bfloat16(), tiny.TOKENS.cuda()
     exact = tiny.logits(tiny.build(**ALIGNED))
-    stock = typical_distance(tiny.logits(model, tokens), exact)
+    stock = tiny.typical_distance(tiny.logits(model, tokens), exact)
     slantile.torch.accelerate(model, cuda=True)
-    assert typical_distance(tiny.logits(model, tokens), exact) < 1.2 * stock
+    assert tiny.typical_distance(tiny.logits(model, tokens), exact) < 1.2 * stock
 
 
 def test_the_commands(tiny, tmp_path, monkeypatch, capsys):

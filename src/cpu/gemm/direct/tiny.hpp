@@ -40,6 +40,7 @@ SLANTILE_LOCAL void multiply_tiny(const TinyArgs& args, int64_t cols) {
   }
 }
 
+/// A whole vector gets a copy without masks, which is much faster from memory on AMD's processors.
 template <class V>
 static void multiply_tiny(const TinyArgs& args) {
   args.cols == V::kLanes ? multiply_tiny<V>(args, V::kLanes) : multiply_tiny<V>(args, args.cols);
